@@ -1,0 +1,1 @@
+"""Rollout workers, engines, rewards and the trainer."""

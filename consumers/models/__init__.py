@@ -1,0 +1,1 @@
+"""Hugging Face models on torch, as both the local engine and the trainer run them."""

@@ -1,0 +1,1 @@
+"""The rollout worker: leases tasks, generates, scores and publishes groups."""

@@ -1,0 +1,19 @@
+"""The interface to an append-only log."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+
+class Log(Protocol):
+    """Records in one order, at rising offsets from 0. Reads may run in other threads beside an append."""
+
+    def append(self, record: bytes) -> int:
+        """Store a record durably and return its offset. After an exception it may or may not be there."""
+
+    def read(self, offset: int) -> Iterator[tuple[int, bytes]]:
+        """Each record from `offset` on, with its offset."""
+
+    def end(self) -> int:
+        """One past the last offset."""
+
+    def close(self) -> None: ...

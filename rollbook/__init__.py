@@ -1,0 +1,1 @@
+"""Rollbook: a durable data pipeline for reinforcement learning on language models."""

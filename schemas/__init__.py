@@ -1,0 +1,1 @@
+"""Records, events, the Arrow schema and the config. Nothing here does I/O."""

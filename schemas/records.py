@@ -1,0 +1,178 @@
+"""What the roles say to the coordinator, and what the journal keeps of it."""
+
+import struct
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+Fate = Literal["pending", "leased", "ready", "trained", "filtered", "stale", "dead"]
+FATES: tuple[Fate, ...] = get_args(Fate)
+
+
+class Policy(Struct, frozen=True):
+    """The queue's rules. The defaults describe a plain queue that feeds no trainer."""
+
+    groups: int = 1
+    steps: int | None = None
+    max_staleness: int | None = None  # None admits tasks without regard to weight versions
+    drop_stale: bool = False
+    max_attempts: int = 5
+    max_pending: int = 65_536
+    lease_seconds: float = 30.0
+    progress_seconds: float = 1800.0
+
+
+class Prompt(Struct, frozen=True, omit_defaults=True):
+    """A task's input."""
+
+    packed_tokens: bytes  # little-endian int32: a ninth of the memory that a list takes
+    content: str = "null"  # JSON: the text or messages before the chat template
+    label: str = "null"  # JSON
+    metadata: str = "{}"  # JSON
+    origin: str = ""
+    priority: int = 0
+    refused: str | None = None  # why the row cannot be used; its task is dead on arrival
+
+    @property
+    def tokens(self) -> list[int]:
+        return list(struct.unpack(f"<{len(self.packed_tokens) // 4}i", self.packed_tokens))
+
+
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(tokens)}i", *tokens)
+
+
+def task_id(source: str, position: int) -> str:
+    return f"{source}:{position}"
+
+
+class Source(Struct, frozen=True):
+    """How far a producer has come."""
+
+    count: int = 0
+    cursor: str = ""  # the producer's own note of where to go on from
+
+
+class GroupRef(Struct, frozen=True, array_like=True):
+    """Where a group's samples are stored."""
+
+    task: str
+    pack: str
+    hash: str
+    row: int
+    tokens: int
+    since: int  # the step of the weights that sampled its oldest token
+
+
+class Claim(Struct, frozen=True, array_like=True):
+    """Proof of a lease. Numbers are never reused, so an expired lease cannot pass for a later one."""
+
+    task: str
+    number: int
+
+
+class Lease(Struct, frozen=True):
+    claim: Claim
+    prompt: Prompt
+    partial: GroupRef | None
+    version: int  # new tokens must come from this version or a later one
+
+
+class Result(Struct, frozen=True, array_like=True):
+    """A group, finished or partial, offered under a lease."""
+
+    lease: int
+    group: GroupRef
+    filtered: str | None = None  # why a finished group is to be kept but not trained on
+
+
+class Receipt(Struct, frozen=True, array_like=True):
+    lease: int
+    sequence: int  # the group's place among accepted groups, from 0
+
+
+class Position(Struct, frozen=True, array_like=True):
+    """A place in the journal, with what a reader must know to tell real records from fenced ones."""
+
+    offset: int = 0
+    epoch: int = -1
+    sequence: int = 0
+
+
+class Cursor(Struct, frozen=True):
+    """A reader's place: how many groups (for a trainer, batches) it has had, and where to look for the next."""
+
+    count: int = 0
+    position: Position = Position()
+
+
+class Page(Struct, frozen=True):
+    groups: list[GroupRef]
+    cursor: Cursor
+
+
+class Batch(Struct, frozen=True):
+    step: int
+    groups: list[GroupRef]
+    cursor: Cursor
+
+
+class Metrics(Struct, frozen=True):
+    """What one optimiser step saw."""
+
+    reward: float
+    lag: float
+    loss: float | None
+    clip_fraction: float | None
+    mismatch: float | None
+    gradient_norm: float | None
+    samples: int
+    tokens: int
+    seconds: float
+    skipped: bool = False  # the gradient was not finite, so the weights were left alone
+
+
+class Stored(Struct, frozen=True):
+    name: str
+    size: int
+
+
+class Version(Struct, frozen=True):
+    """Published weights. A delta leads here from the version before."""
+
+    id: int
+    step: int
+    hash: str
+    size: int  # bytes of the whole weights
+    anchor: Stored | None
+    delta: Stored | None
+    metrics: Metrics | None = None
+
+
+class Report(Struct, frozen=True):
+    """What a role says it is doing. Reports are not durable."""
+
+    role: str
+    pid: int
+    doing: str
+    error: str | None = None
+
+
+class DeadLetter(Struct, frozen=True):
+    task: str
+    reason: str
+
+
+class Status(Struct, frozen=True):
+    live: bool
+    step: int  # of the newest version
+    steps: int | None
+    submitted: int
+    accepted: int
+    fates: dict[Fate, int]
+    failed: int  # tasks that have used up their attempts, ever
+    version: Version | None
+    waiting_for: str
+    last_dead: DeadLetter | None
+    roles: list[Report] = []

@@ -1,0 +1,193 @@
+"""Groups of samples, and their form in Arrow: a row for each group, so that its prompt is stored once."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from rollbook.schemas.errors import InputError
+
+FORMAT = "1"
+FORMAT_KEY = b"rollbook.samples"
+FinishReason = Literal["stop", "length"]
+
+
+class VersionSpan(Struct, frozen=True):
+    version: int
+    step: int
+    length: int
+
+
+class MaskSpan(Struct, frozen=True):
+    trained: bool
+    length: int
+
+
+class Sample(Struct, frozen=True, eq=False):
+    index: int
+    seed: int
+    tokens: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+    versions: Sequence[VersionSpan]
+    mask: Sequence[MaskSpan]
+    finish_reason: FinishReason | None = None  # None while it is unfinished
+    reward: float | None = None
+    text: str = ""
+
+    def loss_mask(self) -> NDArray[np.bool_]:
+        return np.repeat(np.array([span.trained for span in self.mask], bool), [span.length for span in self.mask])
+
+
+class Group(Struct, frozen=True, eq=False):
+    task: str
+    prompt_tokens: NDArray[np.int32]
+    samples: Sequence[Sample]
+    prompt: str = "null"  # JSON text, as are the next two
+    label: str = "null"
+    metadata: str = "{}"
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(sample.tokens) for sample in self.samples)
+
+    @property
+    def since(self) -> int:
+        """The step of the weights that sampled the oldest token."""
+        return min((span.step for sample in self.samples for span in sample.versions), default=0)
+
+
+_VERSION_SPAN = pa.struct([("version", pa.int32()), ("step", pa.int32()), ("length", pa.int32())])
+_MASK_SPAN = pa.struct([("trained", pa.bool_()), ("length", pa.int32())])
+_SAMPLE = pa.struct(
+    [
+        ("sample_index", pa.int32()),
+        ("seed", pa.int64()),
+        ("tokens", pa.large_list(pa.int32())),
+        ("logprobs", pa.large_list(pa.float32())),
+        ("version_spans", pa.large_list(_VERSION_SPAN)),
+        ("mask_spans", pa.large_list(_MASK_SPAN)),
+        ("finish_reason", pa.large_string()),
+        ("reward", pa.float64()),
+        ("text", pa.large_string()),
+    ]
+)
+SCHEMA = pa.schema(
+    [
+        ("task_id", pa.large_string()),
+        ("prompt_tokens", pa.large_list(pa.int32())),
+        ("prompt", pa.large_string()),
+        ("label", pa.large_string()),
+        ("metadata", pa.large_string()),
+        ("samples", pa.large_list(_SAMPLE)),
+    ],
+    metadata={FORMAT_KEY: FORMAT},
+)
+
+
+def to_arrow(groups: Sequence[Group], *, finished: bool) -> pa.RecordBatch:
+    """Check the groups and lay them out in columns."""
+    for group in groups:
+        if fault := _fault(group, finished):
+            raise InputError(f"task {group.task} cannot be stored: {fault}")
+    samples = [sample for group in groups for sample in group.samples]
+    tokens = _numbers([sample.tokens for sample in samples], np.int32)
+    logprobs = _numbers([sample.logprobs for sample in samples], np.float32)
+    if not np.isfinite(logprobs.values.to_numpy()).all() or tokens.values.to_numpy().min(initial=0) < 0:
+        task = next(g.task for g in groups for s in g.samples if not (np.isfinite(s.logprobs) & (s.tokens >= 0)).all())
+        raise InputError(f"task {task} cannot be stored: it has a negative token id or a logprob that is not finite")
+    fields = [
+        pa.array([sample.index for sample in samples], pa.int32()),
+        pa.array([sample.seed for sample in samples], pa.int64()),
+        tokens,
+        logprobs,
+        pa.array([[(v.version, v.step, v.length) for v in s.versions] for s in samples], pa.large_list(_VERSION_SPAN)),
+        pa.array([[(m.trained, m.length) for m in s.mask] for s in samples], pa.large_list(_MASK_SPAN)),
+        pa.array([sample.finish_reason for sample in samples], pa.large_string()),
+        pa.array([sample.reward for sample in samples], pa.float64()),
+        pa.array([sample.text for sample in samples], pa.large_string()),
+    ]
+    columns = [
+        [group.task for group in groups],
+        _numbers([group.prompt_tokens for group in groups], np.int32),
+        [group.prompt for group in groups],
+        [group.label for group in groups],
+        [group.metadata for group in groups],
+        _lists([len(group.samples) for group in groups], pa.StructArray.from_arrays(fields, type=_SAMPLE)),
+    ]
+    return pa.record_batch(columns, schema=SCHEMA)
+
+
+def from_arrow(batch: pa.RecordBatch) -> list[Group]:
+    """The groups of a batch. Their arrays are read-only views of it."""
+    tasks, prompt_tokens, prompts, labels, metadata, nested = batch.columns
+    index, seed, tokens, logprobs, versions, masks, finish_reason, reward, text = nested.flatten().flatten()
+    samples = list(
+        map(
+            Sample,
+            index.to_pylist(),
+            seed.to_pylist(),
+            _split(tokens, tokens.flatten().to_numpy()),
+            _split(logprobs, logprobs.flatten().to_numpy()),
+            _split(versions, list(map(VersionSpan, *(field.to_pylist() for field in versions.flatten().flatten())))),
+            _split(masks, list(map(MaskSpan, *(field.to_pylist() for field in masks.flatten().flatten())))),
+            finish_reason.to_pylist(),
+            reward.to_pylist(),
+            text.to_pylist(),
+        )
+    )
+    return list(
+        map(
+            Group,
+            tasks.to_pylist(),
+            _split(prompt_tokens, prompt_tokens.flatten().to_numpy()),
+            _split(nested, samples),
+            prompts.to_pylist(),
+            labels.to_pylist(),
+            metadata.to_pylist(),
+        )
+    )
+
+
+def _fault(group: Group, finished: bool) -> str | None:
+    if not len(group.prompt_tokens) or not group.samples:
+        return "it has no prompt tokens or no samples"
+    for index, sample in enumerate(group.samples):
+        length = len(sample.tokens)
+        if sample.index != index:
+            return f"sample {sample.index} stands at place {index}"
+        if len(sample.logprobs) != length:
+            return f"sample {index} has {length} tokens and {len(sample.logprobs)} logprobs"
+        if not _covers(sample.versions, length) or not _covers(sample.mask, length):
+            return f"the version or mask spans of sample {index} do not cover its {length} tokens"
+        if finished and (sample.finish_reason not in ("stop", "length") or not length):
+            return f"sample {index} is not finished"
+        if finished and (sample.reward is None or not math.isfinite(sample.reward)):
+            return f"sample {index} has the reward {sample.reward}"
+    return None
+
+
+def _covers(spans: Sequence[VersionSpan | MaskSpan], length: int) -> bool:
+    for span in spans:
+        if span.length <= 0:
+            return False
+        length -= span.length
+    return length == 0
+
+
+def _lists(lengths: Sequence[int], values: pa.Array) -> pa.Array:
+    return pa.LargeListArray.from_arrays(pa.array(list(accumulate(lengths, initial=0)), pa.int64()), values)
+
+
+def _numbers(arrays: Sequence[NDArray[Any]], dtype: type[np.generic]) -> pa.Array:
+    return _lists([len(array) for array in arrays], pa.array(np.concatenate(arrays, dtype=dtype)))
+
+
+def _split(lists: pa.Array, values: Any) -> list[Any]:
+    offsets = lists.offsets.to_numpy()
+    edges = (offsets - offsets[0]).tolist()
+    return [values[start:end] for start, end in pairwise(edges)]
