@@ -23,3 +23,13 @@ def lock(path: Path, refusal: str) -> IO[bytes]:
                 file.close()
                 raise FencedError(refusal) from None
             time.sleep(0.05)
+
+
+def is_held(file: IO[bytes]) -> bool:
+    """Whether a live process holds the lock on an open file."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(file, fcntl.LOCK_UN)
+    return False

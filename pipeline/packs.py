@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 import pyarrow as pa
 import xxhash
@@ -28,15 +28,21 @@ def write(store: FileStore, groups: Sequence[Group], *, finished: bool = True) -
 
 
 def read(store: FileStore, refs: Sequence[GroupRef]) -> list[Group]:
-    """The groups, in the order asked for. Each pack is opened once."""
-    found: dict[GroupRef, Group] = {}
-    for (name, hash), same_pack in groupby(sorted(refs, key=lambda ref: ref.pack), lambda ref: (ref.pack, ref.hash)):
-        groups = samples.from_arrow(load(store, name, hash))
-        for ref in same_pack:
-            if not 0 <= ref.row < len(groups) or groups[ref.row].task != ref.task:
-                raise DamagedError(f"{name} does not hold task {ref.task} in row {ref.row}")
-            found[ref] = groups[ref.row]
-    return [found[ref] for ref in refs]
+    return samples.from_arrow(gather(store, refs)) if refs else []
+
+
+def gather(store: FileStore, refs: Sequence[GroupRef]) -> pa.RecordBatch:
+    """The groups' rows, in the order asked for. Each pack is opened once, and a run of its rows is not copied."""
+    opened = {key: load(store, *key) for key in dict.fromkeys((ref.pack, ref.hash) for ref in refs)}
+    slices = []
+    for (pack, hash, _), run in groupby(enumerate(refs), lambda at: (at[1].pack, at[1].hash, at[1].row - at[0])):
+        rows = [ref.row for _, ref in run]
+        slices.append(opened[pack, hash].slice(max(0, rows[0]), len(rows)))
+    batch = slices[0] if len(slices) == 1 else pa.concat_batches(slices)
+    for ref, task in zip_longest(refs, batch.column("task_id").to_pylist()):
+        if ref.task != task:
+            raise DamagedError(f"{ref.pack} does not hold task {ref.task} in row {ref.row}")
+    return batch
 
 
 def load(store: FileStore, name: str, hash: str) -> pa.RecordBatch:

@@ -78,7 +78,7 @@ class Queue(Protocol):
         """Announce a version whose bytes are already durable."""
 
     async def versions(self, after: int = -1, wait: float = 0) -> list[Version]:
-        """The versions from the newest anchor on, once there is one with an id above `after`."""
+        """The recent versions, beginning with an anchor, once there is one with an id above `after`."""
 
     async def report(self, report: Report) -> None:
         """Say what a role is doing, for `status`."""

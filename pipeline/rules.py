@@ -155,6 +155,9 @@ def publish(state: State, version: Version) -> list[e.Event]:
         raise InputError(f"version {version.id} must be of a step from {state.published_step} to {state.ledger.step}")
     if not version.anchor and not (newest and version.delta):
         raise InputError(f"version {version.id} needs an anchor, or a delta from an earlier version")
+    anchors = [kept.id for kept in [*state.ledger.versions, version] if kept.anchor]
+    if not (newest.oldest if newest else 0) <= version.oldest <= anchors[-1]:
+        raise InputError(f"version {version.id} cannot keep the versions from {version.oldest} on")
     return [e.Published(version)]
 
 

@@ -55,7 +55,7 @@ class Ledger(Struct):
     sources: dict[str, Source] = {}
     cursors: dict[str, Cursor] = {}
     receipts: dict[str, Receipt] = {}
-    versions: list[Version] = []  # from the newest anchor on
+    versions: list[Version] = []  # from the last anchor but one, as far as they are kept
     closed: dict[Fate, int] = {}
     submitted: int = 0
     leases: int = 0
@@ -159,7 +159,7 @@ class State:
                 self._close("trained", len(groups))
                 ledger.step = step
             case e.Published(version):
-                ledger.versions = [version] if version.anchor else [*ledger.versions, version]
+                self._published(version)
             case e.CursorSaved(name, cursor):
                 ledger.cursors[name] = cursor
             case e.TrainerJoined(trainer):
@@ -205,6 +205,12 @@ class State:
         else:
             task.prompt, task.group, task.since = None, result.group, result.group.since
             self._put(task, "ready")
+
+    def _published(self, version: Version) -> None:
+        versions, first = self.ledger.versions, version.oldest
+        if version.anchor:
+            first = max([first, *(earlier.id for earlier in versions if earlier.anchor)])
+        self.ledger.versions = [earlier for earlier in versions if earlier.id >= first] + [version]
 
     def _close(self, fate: Fate, count: int = 1) -> None:
         self.ledger.closed[fate] = self.ledger.closed.get(fate, 0) + count

@@ -83,6 +83,7 @@ class TrainConfig(Section, frozen=True):
 class WeightsConfig(Section, frozen=True):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     anchor_every: Count = 50
+    keep: Count | None = None
 
 
 class QueueConfig(Section, frozen=True):

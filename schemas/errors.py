@@ -1,5 +1,10 @@
 """Failures that a person can act on. Each message is one line with the cause and, where there is one, the cure."""
 
+import re
+
+EXIT_CODE = 2  # of a command that ends with one of these
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
 
 class RollbookError(Exception):
     """Shown without a traceback. A role that ends with one is not restarted."""
@@ -27,3 +32,8 @@ def describe(error: BaseException) -> str:
     if not isinstance(error, RollbookError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
     return text[:1000]
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelt out, so that a terminal cannot obey them."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

@@ -148,6 +148,7 @@ class Version(Struct, frozen=True):
     anchor: Stored | None
     delta: Stored | None
     metrics: Metrics | None = None
+    oldest: int = 0  # the files of earlier versions, bar version 0, may be deleted from now on
 
 
 class Report(Struct, frozen=True):

@@ -1,0 +1,57 @@
+"""A trainer's checkpoints. Each is one file, so its tensors and its cursor are saved together or not at all."""
+
+import logging
+
+import msgspec
+import numpy as np
+
+from rollbook.infra.store import FileStore
+from rollbook.pipeline.weights import hashing, tensors
+from rollbook.pipeline.weights.tensors import Tensor, Weights
+from rollbook.schemas.errors import DamagedError, InputError
+from rollbook.schemas.records import Cursor
+
+FORMAT = "1"
+_FORMAT_KEY = "rollbook.checkpoint"
+_FOLDER = "checkpoints"
+_CURSOR = "cursor"  # a tensor and not metadata, so that the hash covers it
+logger = logging.getLogger(__name__)
+
+
+def name_of(step: int) -> str:
+    return f"{_FOLDER}/{step:06d}.safetensors"
+
+
+def steps(store: FileStore) -> list[int]:
+    stems = (name.removeprefix(f"{_FOLDER}/").removesuffix(".safetensors") for name in store.names(_FOLDER))
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+
+def write(store: FileStore, state: Weights, cursor: Cursor, keep: int) -> None:
+    """Save a checkpoint, and only then delete those beyond the newest `keep`."""
+    place = np.frombuffer(msgspec.json.encode(cursor), np.uint8)
+    state = {**state, _CURSOR: Tensor("U8", place.shape, place)}
+    store.sweep(_FOLDER)
+    store.put(name_of(cursor.count), tensors.serialise(state, {_FORMAT_KEY: FORMAT, "hash": hashing.digest(state)}))
+    for step in [step for step in steps(store) if step <= cursor.count][:-keep]:
+        store.delete(name_of(step))
+
+
+def read(store: FileStore, step: int) -> tuple[dict[str, Tensor], Cursor]:
+    name = name_of(step)
+    state, metadata = tensors.parse(store.get(name), name)
+    if metadata.get(_FORMAT_KEY, FORMAT) != FORMAT:
+        raise InputError(f"{name} has checkpoint format {metadata[_FORMAT_KEY]}; upgrade Rollbook to read it")
+    if hashing.digest(state) != metadata.get("hash"):
+        raise DamagedError(f"{name} does not match its hash")
+    return state, msgspec.json.decode(state.pop(_CURSOR).data.data, type=Cursor)
+
+
+def newest(store: FileStore) -> tuple[dict[str, Tensor], Cursor] | None:
+    """The last sound checkpoint. Passing over a damaged one loses only time, since every batch is recorded."""
+    for step in reversed(steps(store)):
+        try:
+            return read(store, step)
+        except DamagedError as error:
+            logger.warning("%s, so training goes on from an earlier step", error)
+    return None

@@ -1,0 +1,50 @@
+"""A version of a run's weights as a Hugging Face model folder."""
+
+import secrets
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from rollbook.infra.store import FileStore
+from rollbook.pipeline.folder import RunFolder
+from rollbook.pipeline.weights import chain, tensors
+from rollbook.schemas.errors import InputError
+from rollbook.schemas.records import Version
+
+_TORCH_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+def export(folder: RunFolder, versions: Sequence[Version], out: Path, step: int | None) -> Version:
+    """Write the last version of `step`, or the newest of all. `out` appears whole or not at all."""
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder")
+    version = _choose(versions, step)
+    follower = chain.Follower(folder.store)
+    follower.advance(versions[version.oldest : version.id + 1])
+    out = out.resolve()
+    staged = out.with_name(f".{out.name}.{secrets.token_hex(4)}")
+    try:
+        shutil.copytree(folder.model, staged, copy_function=shutil.copyfile)
+        store = FileStore(staged)
+        config = msgspec.json.decode(store.get("config.json"))
+        config["dtype"] = _TORCH_NAMES.get(chain.main_dtype(follower.weights))
+        store.put("config.json", [msgspec.json.format(msgspec.json.encode(config))])
+        store.put("model.safetensors", tensors.serialise(follower.weights, {"format": "pt"}))
+        staged.replace(out)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+    return version
+
+
+def _choose(versions: Sequence[Version], step: int | None) -> Version:
+    if not versions:
+        raise InputError("the run has published no weights yet")
+    matching = [version for version in versions if step in (None, version.step)]
+    if not matching:
+        raise InputError(f"the run has no weights of step {step}: its steps go from 0 to {versions[-1].step}")
+    if 0 < matching[-1].id < versions[-1].oldest:
+        first = versions[versions[-1].oldest].step
+        raise InputError(f"the weights of step {step} were deleted under weights.keep; steps 0 and {first} on remain")
+    return matching[-1]

@@ -1,0 +1,156 @@
+"""The chain of versions: an anchor now and then, and a delta from each version to the next."""
+
+import logging
+from collections.abc import Sequence
+
+from rollbook.infra.store import FileStore
+from rollbook.pipeline.weights import delta, hashing, tensors
+from rollbook.pipeline.weights.tensors import Tensor, Weights
+from rollbook.schemas.config import WeightsConfig
+from rollbook.schemas.errors import DamagedError, InputError, RollbookError
+from rollbook.schemas.records import Metrics, Stored, Version
+
+FOLDER = "versions"
+ANCHOR_FORMAT = "1"
+_FORMAT_KEY = "rollbook.anchor"
+logger = logging.getLogger(__name__)
+
+
+def main_dtype(weights: Weights) -> str:
+    return max(weights.values(), key=lambda tensor: len(tensor.data)).dtype
+
+
+def read_anchor(store: FileStore, version: Version) -> dict[str, Tensor]:
+    """Read-only views of an anchor that matches its hash."""
+    assert version.anchor
+    name = version.anchor.name
+    weights, metadata = tensors.parse(store.get(name), name)
+    if metadata.get(_FORMAT_KEY) != ANCHOR_FORMAT:
+        raise InputError(f"{name} has anchor format {metadata.get(_FORMAT_KEY)}; upgrade Rollbook to read it")
+    if hashing.digest(weights) != version.hash:
+        raise DamagedError(f"{name} does not match its hash")
+    return weights
+
+
+def read_first(store: FileStore) -> dict[str, Tensor]:
+    """The weights that the run began with. They are never retired, and their file's name holds their hash."""
+    names = [name for name in store.names(FOLDER) if _id(name) == 0]
+    if len(names) != 1:
+        raise DamagedError(f"{store.root / FOLDER} should hold one file of version 0, and holds {len(names)}")
+    return read_anchor(store, Version(0, 0, names[0].partition("-")[2].partition(".")[0], 0, Stored(names[0], 0), None))
+
+
+def routes(versions: Sequence[Version], held: Version | None) -> list[tuple[Version | None, Sequence[Version]]]:
+    """The ways to the last version, by the bytes that they fetch: an anchor to start from, if any, then deltas."""
+    found: list[tuple[int, Version | None, Sequence[Version]]] = []
+    cost = 0
+    for index in reversed(range(len(versions))):
+        version = versions[index]
+        if version.anchor:
+            found.append((cost + version.anchor.size, version, versions[index + 1 :]))
+        if not version.delta:
+            break
+        cost += version.delta.size
+        if held and held.id == version.id - 1:
+            found.append((cost, None, versions[index:]))
+    return [(anchor, deltas) for _, anchor, deltas in sorted(found, key=lambda route: route[0])]
+
+
+class Follower:
+    """A copy of the weights in memory. Whatever fails, `weights` match the hash of `version`."""
+
+    def __init__(self, store: FileStore) -> None:
+        self._store = store
+        self.version: Version | None = None
+        self.weights: dict[str, Tensor] = {}
+
+    def advance(self, versions: Sequence[Version]) -> None:
+        """Reach the last of these consecutive versions by the cheapest route that works."""
+        if self.version and self.version.id >= versions[-1].id:
+            return
+        errors = []
+        for anchor, deltas in routes(versions, self.version):
+            try:
+                if anchor:
+                    self.weights, self.version = tensors.copy(read_anchor(self._store, anchor)), anchor
+                for version in deltas:
+                    self._apply(version)
+                return
+            except RollbookError as error:
+                logger.warning("one route to version %d failed: %s", versions[-1].id, error)
+                errors.append(str(error))
+        raise DamagedError(
+            f"version {versions[-1].id} cannot be rebuilt: {errors[0] if errors else 'no anchor is kept'}"
+        )
+
+    def _apply(self, version: Version) -> None:
+        assert self.version and version.delta
+        name = version.delta.name
+        data = self._store.get(name)
+        if delta.ends(data, name) != (self.version.hash, version.hash):
+            raise DamagedError(f"{name} does not lead from version {self.version.id} to version {version.id}")
+        delta.apply(self.weights, data, name, base=self.version.hash)
+        self.version = version
+
+
+class Writer:
+    """Adds to the chain. Only the run's one trainer may have a writer."""
+
+    def __init__(self, store: FileStore, config: WeightsConfig, versions: Sequence[Version]) -> None:
+        self._store, self._config = store, config
+        self._anchors = [version.id for version in versions if version.anchor]
+        self.newest = versions[-1] if versions else None
+        self._weights = self._rebuild(versions) if versions else None
+        store.sweep(FOLDER)
+        for name in store.names(FOLDER):
+            if _id(name) > (self.newest.id if self.newest else -1):  # written, but never published
+                store.delete(name)
+
+    def write(self, weights: Weights, step: int, metrics: Metrics | None = None) -> Version | None:
+        """Store the next version, unless these are the newest one's bytes and step.
+
+        `weights` are the next delta's base, so they must stay unchanged until another version is written.
+        """
+        newest = self.newest
+        change = delta.encode(self._weights, weights, base=newest.hash) if newest and self._weights else None
+        hash = change.result if change else hashing.digest(weights)
+        if newest and (step, hash) == (newest.step, newest.hash):
+            return None
+        id = newest.id + 1 if newest else 0
+        stem = f"{FOLDER}/{id:06d}-{hash}"
+        anchor = stored = None
+        if change:
+            stored = Stored(name := f"{stem}.delta.safetensors", self._store.put(name, change.parts))
+        if not change or id - self._anchors[-1] >= self._config.anchor_every:
+            parts = tensors.serialise(weights, {"format": "pt", _FORMAT_KEY: ANCHOR_FORMAT})
+            anchor = Stored(name := f"{stem}.anchor.safetensors", self._store.put(name, parts))
+            self._anchors.append(id)
+        self._weights = weights
+        self.newest = Version(id, step, hash, tensors.size(weights), anchor, stored, metrics, self._oldest(id))
+        return self.newest
+
+    def retire(self) -> None:
+        """Delete what the newest version says is not kept. Call it only once that version is published."""
+        if self.newest and self.newest.oldest:
+            for name in self._store.names(FOLDER):
+                if 0 < _id(name) < self.newest.oldest:
+                    self._store.delete(name)
+
+    def _oldest(self, id: int) -> int:
+        """The anchor that the oldest version to keep is built on."""
+        first = id + 1 - self._config.keep if self._config.keep else 0
+        return max([self.newest.oldest if self.newest else 0, *(anchor for anchor in self._anchors if anchor <= first)])
+
+    def _rebuild(self, versions: Sequence[Version]) -> Weights | None:
+        follower = Follower(self._store)
+        try:
+            follower.advance(versions)
+        except DamagedError as error:
+            logger.warning("%s; the next version will be an anchor", error)
+            return None
+        return follower.weights
+
+
+def _id(name: str) -> int:
+    digits = name.removeprefix(f"{FOLDER}/").partition("-")[0]
+    return int(digits) if digits.isdecimal() else -1
