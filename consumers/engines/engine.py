@@ -1,0 +1,48 @@
+"""The interface to an engine: token ids in, token ids out."""
+
+from collections.abc import AsyncGenerator
+from typing import Protocol
+
+from msgspec import Struct
+
+from rollbook.schemas.samples import FinishReason
+
+
+class Draw(Struct, frozen=True, array_like=True):
+    """One sample to begin or to go on with."""
+
+    index: int
+    seed: int
+    tokens: list[int]  # what it already has
+    max_new_tokens: int  # on top of those
+
+
+class Request(Struct, frozen=True):
+    prompt: list[int]
+    draws: list[Draw]
+    temperature: float = 1.0
+    top_p: float = 1.0
+    stop_tokens: list[int] = []
+    min_version: int = 0
+
+
+class Piece(Struct, frozen=True, array_like=True):
+    """A sample's next tokens, all from one version. Logprobs are after temperature and before top-p."""
+
+    index: int
+    tokens: list[int]
+    logprobs: list[float]
+    version: int
+    step: int
+    finish_reason: FinishReason | None = None
+    error: str | None = None  # this sample failed; the others go on
+
+
+class Engine(Protocol):
+    def generate(self, request: Request) -> AsyncGenerator[list[Piece], None]:
+        """Stream the samples' tokens. A stop token is kept. Closing the stream cancels the request.
+
+        An empty list says that the request is waiting its turn on a working engine. A stream that ends with
+        samples unfinished was interrupted. `InputError` means that the request can never succeed, and
+        `UnavailableError` that it may later.
+        """

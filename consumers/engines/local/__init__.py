@@ -1,0 +1,1 @@
+"""An engine for any Hugging Face causal model, on torch."""

@@ -1,0 +1,76 @@
+"""The model that a run starts from: finding it, and what the other roles must know of it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import huggingface_hub
+import xxhash
+
+from rollbook.infra.store import map_file
+from rollbook.schemas.errors import InputError, describe
+from rollbook.schemas.manifest import ModelFacts
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_SUFFIXES = (".json", ".safetensors", ".txt", ".jinja", ".model")
+
+
+def locate(name: str) -> Path:
+    """The model's folder. A name on the Hugging Face hub is downloaded, unless it is in the cache."""
+    if Path(name).is_absolute():
+        if not Path(name).is_dir():
+            raise InputError(f"config key model: there is no folder {name}")
+        return Path(name)
+    try:
+        patterns = [f"*{suffix}" for suffix in _SUFFIXES]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        raise InputError(f"config key model: {name} is not a folder and cannot be fetched: {describe(error)}") from None
+
+
+def fingerprint(folder: Path) -> str:
+    hash = xxhash.xxh3_128()
+    for path in sorted(folder.iterdir()):
+        if path.suffix == ".safetensors" or path.name in ("config.json", "tokenizer.json"):
+            hash.update(map_file(path))
+    return hash.hexdigest()
+
+
+def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
+    from transformers import AutoTokenizer
+
+    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return tokenizer
+
+
+def adopt(source: Path, copy: Path) -> ModelFacts:
+    """Check the model, and save all of it but its weights in `copy`."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
+
+    if not (source / "config.json").is_file() or not any(source.glob("*.safetensors")):
+        raise InputError(f"config key model: {source} must hold config.json and weights as .safetensors")
+    try:
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        tokenizer = load_tokenizer(source)
+        has_own = (source / "generation_config.json").is_file()
+        generation = GenerationConfig.from_pretrained(source) if has_own else GenerationConfig.from_model_config(config)
+    except (OSError, ValueError) as error:
+        raise InputError(f"config key model: {source} cannot be loaded: {describe(error)}") from None
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise InputError(f"config key model: {config.model_type} is not a causal language model")
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise InputError(f"config key model: {source} has no tokenizer")
+    config.save_pretrained(copy)
+    tokenizer.save_pretrained(copy)
+    generation.to_json_file(copy / "generation_config.json")
+    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    text = config.get_text_config()
+    context = getattr(text, "max_position_embeddings", None)  # recurrent and ALiBi models have no limit
+    return ModelFacts(
+        source=str(source),
+        hash=fingerprint(source),
+        vocabulary=text.vocab_size,
+        context=context if context and context > 0 else None,
+        stop_tokens=sorted({token for token in [*ends, tokenizer.eos_token_id] if isinstance(token, int)}),
+    )

@@ -1,0 +1,193 @@
+"""The rollout worker. Each task that it leases is completed or given back, and its tokens are saved either way."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from rollbook.consumers.engines.engine import Engine
+from rollbook.consumers.rewards.pool import RewardError, Scorer
+from rollbook.consumers.rollout.drafts import Draft, seed_of
+from rollbook.consumers.rollout.generation import Generator, OutageError, TaskError
+from rollbook.consumers.rollout.outbox import Outbox
+from rollbook.infra.store import FileStore
+from rollbook.infra.tasks import race
+from rollbook.pipeline import packs
+from rollbook.pipeline.queue import Queue
+from rollbook.pipeline.reporter import Reporter
+from rollbook.schemas.errors import DamagedError, UnavailableError
+from rollbook.schemas.manifest import Manifest
+from rollbook.schemas.records import Claim, Lease, Result
+from rollbook.schemas.samples import Group, Sample
+
+_POLL_SECONDS = 5.0
+_PROBE_SECONDS = 0.2
+logger = logging.getLogger(__name__)
+
+
+class _Job(Struct, eq=False):
+    lease: Lease
+    drafts: list[Draft] = []
+    saved: int = 0  # tokens
+    progress: int = 0
+    task: asyncio.Task[None] | None = None
+
+    def advance(self) -> None:
+        self.progress += 1
+
+    def group(self, samples: list[Sample]) -> Group:
+        prompt = self.lease.prompt
+        tokens = np.frombuffer(prompt.packed_tokens, "<i4")
+        return Group(self.lease.claim.task, tokens, samples, prompt.content, prompt.label, prompt.metadata)
+
+
+class Worker:
+    def __init__(
+        self,
+        reporter: Reporter,
+        manifest: Manifest,
+        queue: Queue,
+        store: FileStore,
+        engine: Engine,
+        scorer: Scorer,
+        decode: Callable[[list[int]], str],
+    ) -> None:
+        self._id = f"{reporter.report.role}/{secrets.token_hex(4)}"
+        self._reporter, self._queue, self._store, self._scorer, self._decode = reporter, queue, store, scorer, decode
+        self._config, self._seed = manifest.config.rollout, manifest.config.seed
+        self._heartbeat_seconds = min(manifest.config.queue.lease_seconds, manifest.config.queue.progress_seconds) / 4
+        self._generator = Generator(engine, self._config, manifest.model.stop_tokens, self._complain)
+        self._outbox = Outbox(queue, store)
+        self._jobs: dict[Claim, _Job] = {}
+        self._job_ended = asyncio.Event()
+        self._outage: str | None = None
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """Work until `stop` is set, or raise `UnavailableError` once an outage has lasted too long."""
+        await self._queue.join_worker(self._id)
+        await race(self._work(stop), self._outbox.run(), self._heartbeats())
+
+    async def _work(self, stop: asyncio.Event) -> None:
+        self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        try:
+            await race(stop.wait(), self._lease(), self._save_often(), self._crash)
+        finally:
+            jobs = list(self._jobs.values())
+            tasks = [job.task for job in jobs if job.task]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        await self._outbox.drain()
+        await self._give_back(jobs, "its worker was stopped", failed=False)
+
+    async def _lease(self) -> None:
+        self._reporter.say("waiting for the first weights")
+        while not (versions := await self._queue.versions(wait=_POLL_SECONDS)):
+            pass
+        await self._await_engine(versions[-1].id)
+        while True:
+            self._job_ended.clear()
+            room = self._config.concurrency - len(self._jobs)
+            if self._outage and not self._jobs:
+                await self._await_engine((await self._queue.versions())[-1].id)
+            elif self._outage or room <= 0:
+                await self._job_ended.wait()
+            else:
+                self._start(await self._queue.lease(self._id, secrets.token_hex(8), room, self._poll_seconds()))
+
+    def _poll_seconds(self) -> float:
+        return _PROBE_SECONDS if self._jobs else _POLL_SECONDS  # a running job may find an outage, or free a place
+
+    async def _await_engine(self, version: int) -> None:
+        deadline = time.monotonic() + self._config.outage_seconds
+        self._reporter.say("waiting for the engine", self._outage)
+        while error := await self._generator.probe(version):
+            if time.monotonic() > deadline:
+                raise UnavailableError(f"no engine has worked for {self._config.outage_seconds:g} s: {error}")
+            self._reporter.say("waiting for the engine", error)
+            await asyncio.sleep(_PROBE_SECONDS)
+        self._outage = None
+        self._reporter.say("generating")
+
+    def _start(self, leases: list[Lease]) -> None:
+        for lease in leases:
+            job = self._jobs[lease.claim] = _Job(lease)
+            job.task = self._spawn(self._roll_out(job), lease.claim)
+
+    def _spawn(self, work: Coroutine[Any, Any, None], claim: Claim) -> asyncio.Task[None]:
+        def ended(task: asyncio.Task[None]) -> None:
+            del self._jobs[claim]
+            self._job_ended.set()
+            if not task.cancelled() and (error := task.exception()) and not self._crash.done():
+                self._crash.set_exception(error)
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(ended)
+        return task
+
+    async def _roll_out(self, job: _Job) -> None:
+        lease = job.lease
+        job.drafts = await self._drafts(lease)
+        job.saved = sum(len(draft.tokens) for draft in job.drafts)
+        try:
+            if self._outage:
+                raise OutageError(self._outage)
+            await self._generator.finish(lease.prompt.tokens, job.drafts, lease.version, job.advance)
+            texts = [self._decode(draft.tokens) for draft in job.drafts]
+            rewards = await self._scorer.score(lease.prompt, texts, [d.tokens for d in job.drafts], job.advance)
+        except OutageError as error:
+            self._outage = str(error)
+            await self._give_back([job], f"the engine was down: {error}", failed=False)
+        except (TaskError, RewardError) as error:
+            self._complain(f"task {lease.claim.task}: {error}")
+            await self._give_back([job], str(error), failed=True)
+        else:
+            samples = list(map(Draft.sample, job.drafts, rewards, texts))
+            job.drafts = []
+            await self._outbox.send(lease.claim, job.group(samples))
+            if not self._outage:
+                self._reporter.say("generating")
+
+    async def _drafts(self, lease: Lease) -> list[Draft]:
+        task, limit = lease.claim.task, self._config.max_new_tokens
+        if lease.partial:
+            try:
+                [group] = await asyncio.to_thread(packs.read, self._store, [lease.partial])
+                return [Draft.resume(sample, limit) for sample in group.samples]
+            except DamagedError as error:
+                logger.warning("task %s starts again: %s", task, error)
+        return [Draft(index, seed_of(self._seed, task, index), limit) for index in range(self._config.samples)]
+
+    async def _give_back(self, jobs: list[_Job], reason: str, *, failed: bool) -> None:
+        await self._save(jobs)
+        if jobs:
+            await self._queue.release([job.lease.claim for job in jobs], reason, failed)
+
+    async def _save(self, jobs: list[_Job]) -> None:
+        jobs = [job for job in jobs if sum(len(draft.tokens) for draft in job.drafts) > job.saved]
+        if jobs:
+            groups = [job.group([draft.sample() for draft in job.drafts]) for job in jobs]
+            refs = await asyncio.to_thread(packs.write, self._store, groups, finished=False)
+            await self._queue.save([Result(job.lease.claim.number, ref) for job, ref in zip(jobs, refs, strict=True)])
+            for job, ref in zip(jobs, refs, strict=True):
+                job.saved = max(job.saved, ref.tokens)
+
+    async def _save_often(self) -> None:
+        while True:
+            await asyncio.sleep(self._config.save_seconds)
+            await self._save(list(self._jobs.values()))
+
+    async def _heartbeats(self) -> None:
+        while True:
+            await asyncio.sleep(self._heartbeat_seconds)
+            for claim in await self._queue.heartbeat([(claim, job.progress) for claim, job in self._jobs.items()]):
+                if (job := self._jobs.get(claim)) and job.task:
+                    job.task.cancel()
+
+    def _complain(self, error: str) -> None:
+        self._reporter.say(self._reporter.report.doing, error)

@@ -1,0 +1,77 @@
+"""Feeds prompts to the queue. A source's cursor is committed with its prompts, so none is skipped or repeated."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+import msgspec
+import xxhash
+
+from rollbook.pipeline.queue import Queue
+from rollbook.producers.files import Place, PromptFile, Row
+from rollbook.producers.intake import Intake
+from rollbook.schemas.config import PromptsConfig
+from rollbook.schemas.errors import InputError, UnavailableError
+from rollbook.schemas.records import Prompt, task_id
+
+FILE_SOURCE = "prompts"
+_POLL_SECONDS = 5.0
+_REQUEST_BYTES = 4 << 20
+
+
+async def produce(queue: Queue, file: PromptFile, intake: Intake, config: PromptsConfig, seed: int) -> None:
+    """Submit the file's rows as fast as the run can use them, until cancelled."""
+    source = await queue.source(FILE_SOURCE)
+    start = msgspec.json.decode(source.cursor, type=Place) if source.cursor else Place()
+    prompts = _prompts(file.rows(start, seed=seed if config.shuffle else None, epochs=config.epochs), intake)
+    count = source.count
+    while True:
+        wanted = await queue.demand(wait=_POLL_SECONDS)
+        taken = await asyncio.to_thread(list, islice(prompts, wanted))
+        for part in _requests([prompt for prompt, _ in taken]):
+            cursor = msgspec.json.encode(taken[part.stop - 1][1]).decode()
+            chosen = [prompt for prompt, _ in taken[part]]
+            while (await queue.submit(FILE_SOURCE, count, chosen, cursor, _POLL_SECONDS)).count == count:
+                pass  # the queue is full, and `status` says what holds it up
+            count += len(chosen)
+        if len(taken) < wanted:
+            break
+    while True:  # said again and again, since a restarted coordinator has forgotten it
+        await queue.demand(exhausted=True, wait=1.0)
+
+
+def _prompts(rows: Iterable[tuple[Row, Place]], intake: Intake) -> Iterator[tuple[Prompt, Place]]:
+    for row, place in rows:
+        prompt = intake.prompt(row)
+        if not prompt.refused or place.epoch == 0:  # a bad row is accounted for once
+            yield prompt, place
+
+
+async def submit(queue: Queue, source: str, prompts: Sequence[Prompt], wait: float) -> list[str]:
+    """Make these the source's first prompts, and return their tasks. Repeating the call adds only what is missing."""
+    hash, hashes = xxhash.xxh3_128(), [""]
+    for prompt in prompts:
+        hash.update(msgspec.msgpack.encode(prompt))
+        hashes.append(hash.hexdigest())
+    known = await queue.source(source)
+    if known.count > len(prompts) or known.cursor != hashes[known.count]:
+        raise InputError(f"source {source} already has {known.count} prompts, and these do not begin with them")
+    for part in _requests(prompts, known.count):
+        taken = await queue.submit(source, part.start, list(prompts[part]), hashes[part.stop], wait)
+        if taken.count < part.stop:
+            raise UnavailableError(
+                f"the queue is full after {taken.count} of {len(prompts)} prompts; "
+                f"raise queue.max_pending, or call again later with source={source!r} to add the rest"
+            )
+        if taken.count == part.stop and taken.cursor != hashes[part.stop]:
+            raise InputError(f"another caller has submitted other prompts as source {source}")
+    return [task_id(source, position) for position in range(len(prompts))]
+
+
+def _requests(prompts: Sequence[Prompt], start: int = 0) -> Iterator[slice]:
+    size = 0
+    for end, prompt in enumerate(prompts[start:], start + 1):
+        size += 128 + len(prompt.packed_tokens) + len(prompt.content) + len(prompt.label) + len(prompt.metadata)
+        if size >= _REQUEST_BYTES or end == len(prompts):
+            yield slice(start, end)
+            start, size = end, 0
