@@ -1,1 +1,29 @@
 """Rollbook: a durable data pipeline for reinforcement learning on language models."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollbook.schemas.errors import DamagedError, FencedError, InputError, RollbookError, UnavailableError
+
+if TYPE_CHECKING:
+    from rollbook.run import Run
+
+__all__ = ["DamagedError", "FencedError", "InputError", "RollbookError", "UnavailableError", "create", "open"]
+
+
+def open(path: str | PathLike[str]) -> "Run":
+    """A run that exists, whether it is live, stopped or crashed."""
+    from rollbook.run import Run
+
+    return Run(Path(path))
+
+
+def create(
+    path: str | PathLike[str], config: str | PathLike[str] | None = None, settings: Mapping[str, Any] | None = None
+) -> "Run":
+    """Make a run from a TOML file, from dotted keys, or from both. If it exists, check it against them and open it."""
+    from rollbook.run import Run
+
+    return Run.create(Path(path), Path(config) if config else None, settings or {})

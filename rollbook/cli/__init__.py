@@ -1,0 +1,28 @@
+"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from rollbook.cli import daemons, delta, inspection, training
+from rollbook.schemas.errors import EXIT_CODE, RollbookError, describe, printable
+
+app = typer.Typer(
+    help="A durable data pipeline for reinforcement learning on language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for commands in (training, inspection, daemons):
+    app.add_typer(commands.app)
+app.add_typer(delta.app, name="delta")
+
+
+def main() -> None:
+    try:
+        app(prog_name="rollbook")
+    except (RollbookError, OSError) as error:
+        print(f"error: {printable(describe(error))}", file=sys.stderr)
+        sys.exit(EXIT_CODE)

@@ -1,0 +1,107 @@
+"""What the commands print. Text from files, models and errors is shown as text, and never read as markup."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from rollbook.schemas.errors import printable
+from rollbook.schemas.records import Fate, Status, Version
+
+_LAST_STEPS = 5
+
+
+def fates_line(submitted: int, fates: Mapping[Fate, int]) -> str:
+    return f"{submitted} submitted: " + ", ".join(f"{count} {fate}" for fate, count in fates.items())
+
+
+def step_line(version: Version, steps: int | None) -> str:
+    parts = [f"step {version.step:>{len(str(steps))}}/{steps}"]
+    if metrics := version.metrics:
+        parts += [
+            f"reward {metrics.reward:.3f}",
+            f"lag {metrics.lag:.1f}",
+            "clip -    " if metrics.clip_fraction is None else f"clip {metrics.clip_fraction:.3f}",
+            "mismatch -      " if metrics.mismatch is None else f"mismatch {metrics.mismatch:.1e}",
+            f"{metrics.tokens} tokens",
+        ]
+    parts.append(f"sent {decimal(_sent(version))}")
+    if metrics and metrics.skipped:
+        parts.append("(skipped: the gradient was not finite)")
+    return "  ".join(parts)
+
+
+def status_text(status: Status) -> str:
+    rows = [
+        ("Run", f"{'live' if status.live else 'not running'}, at step {status.step} of {status.steps}"),
+        ("Waiting for", status.waiting_for),
+        ("Tasks", fates_line(status.submitted, status.fates)),
+    ]
+    if status.version:
+        rows.append(("Weights", f"version {status.version.id}, hash {status.version.hash}"))
+    if status.version and status.version.metrics:
+        rows.append(("Last step", step_line(status.version, status.steps)))
+    if status.last_dead and status.fates["dead"]:
+        rows.append(("Last dead", f"{status.last_dead.task}: {status.last_dead.reason}"))
+    for report in sorted(status.roles, key=lambda report: report.role):
+        rows.append((report.role, f"pid {report.pid}, {report.doing}" + (f": {report.error}" if report.error else "")))
+    return _table(rows)
+
+
+def summary_text(status: Status, versions: Sequence[Version]) -> str:
+    rows = []
+    rewards = list({version.step: version.metrics.reward for version in versions if version.metrics}.values())
+    if rewards:
+        last = rewards[1:][-_LAST_STEPS:] or rewards
+        after = f"mean of the last {len(last)} steps" if len(last) > 1 else "last step"
+        rows.append(("Reward", f"{rewards[0]:.3f} before (first step), {fmean(last):.3f} after ({after})"))
+    rows.append(("Tasks", fates_line(status.submitted, status.fates)))
+    if status.last_dead and status.fates["dead"]:
+        rows.append(("Last dead", f"{status.last_dead.task}: {status.last_dead.reason}"))
+    if updates := versions[1:]:
+        sent, whole = sum(map(_sent, updates)), sum(version.size for version in updates)
+        against = f"against {decimal(whole)} as whole checkpoints ({sent / whole:.2%})"
+        rows.append(("Weights", f"{decimal(sent)} sent in {len(updates)} updates, {against}"))
+    return _table(rows)
+
+
+class Progress:
+    """A line for each step and each new error and, on a terminal, a live line of what the run is waiting for."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = Console(quiet=quiet, soft_wrap=True)
+        self._spinner = Spinner("dots", "starting")
+        self.live = Live(self._spinner, console=self._console, transient=True, refresh_per_second=4)
+        self.shown = 0  # the newest version that has had its line
+        self._errors: dict[str, str] = {}
+
+    def begin(self, status: Status) -> None:
+        self.shown = status.version.id if status.version else 0
+
+    def note(self, text: str) -> None:
+        self._console.print(Text(printable(text)))
+
+    def update(self, status: Status, versions: Sequence[Version]) -> None:
+        for version in versions:
+            if version.id > self.shown:
+                self.note(step_line(version, status.steps))
+                self.shown = version.id
+        for report in status.roles:
+            if report.error and report.error != self._errors.get(report.role):
+                self.note(f"{report.role}: {report.error}")
+                self._errors[report.role] = report.error
+        self._spinner.text = Text(printable(f"waiting for {status.waiting_for}"))
+
+
+def _sent(version: Version) -> int:
+    stored = version.delta or version.anchor
+    return stored.size if stored else 0
+
+
+def _table(rows: Sequence[tuple[str, str]]) -> str:
+    width = max(len(name) for name, _ in rows)
+    return "\n".join(printable(f"{name:<{width}}  {value}") for name, value in rows)

@@ -1,0 +1,97 @@
+"""Checks a config against its inputs and its run before anything is started, and creates or updates the run."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from anyio.from_thread import start_blocking_portal
+from msgspec.structs import replace
+
+from rollbook.consumers.models import source
+from rollbook.consumers.rewards.pool import reward_pool
+from rollbook.infra.sqlite_log import SqliteLog
+from rollbook.pipeline import snapshots
+from rollbook.pipeline.folder import RunFolder
+from rollbook.producers.files import PromptFile, fingerprint
+from rollbook.producers.intake import Intake
+from rollbook.schemas.config import FIXED_KEYS, Config
+from rollbook.schemas.errors import InputError
+from rollbook.schemas.manifest import FORMAT, Manifest
+from rollbook.schemas.records import Prompt
+
+
+class Plan(NamedTuple):
+    manifest: Manifest
+    model: Path | None  # for a new run, the config and tokenizer to copy in
+    first_prompts: list[Prompt]
+
+
+@contextmanager
+def plan(folder: RunFolder, config: Config) -> Iterator[Plan]:
+    """Everything that can be checked, with nothing written to the run."""
+    if folder.exists():
+        yield Plan(_revise(folder, config), None, [])
+        return
+    if folder.path.exists() and not folder.live.is_dir() and (folder.path.is_file() or any(folder.path.iterdir())):
+        raise InputError(f"{folder.path} is neither a run nor an empty folder; choose another with --run")
+    file = PromptFile(Path(config.prompts.path)) if config.prompts.path else None
+    needs_label = _needs_label(config)
+    with tempfile.TemporaryDirectory(prefix="rollbook-") as scratch:
+        facts = source.adopt(source.locate(config.model), Path(scratch))
+        manifest = Manifest(FORMAT, config, facts, _prompts_hash(config), needs_label)
+        intake = Intake(source.load_tokenizer(Path(scratch)), manifest)
+        yield Plan(manifest, Path(scratch), intake.try_out(file.in_order(), str(config.prompts.path)) if file else [])
+
+
+def carry_out(folder: RunFolder, plan: Plan) -> None:
+    """The manifest comes last, since it is what makes the folder a run."""
+    if plan.model:
+        if folder.exists():
+            raise InputError(f"another process has just created {folder.path}; run this again to go on with it")
+        shutil.rmtree(folder.model, ignore_errors=True)
+        for path in plan.model.rglob("*"):
+            if path.is_file():
+                folder.store.put(f"{folder.model.name}/{path.relative_to(plan.model)}", [path.read_bytes()])
+        SqliteLog.create(folder.journal)
+    folder.write_manifest(plan.manifest)
+
+
+def _revise(folder: RunFolder, config: Config) -> Manifest:
+    manifest = folder.manifest()
+    before, now = manifest.config.flat(), config.flat()
+
+    def refuse(key: str, change: str) -> InputError:
+        return InputError(
+            f"config key {key} does not match the run in {folder.path}: {change}. Undo that, or start a new run"
+        )
+
+    for key in FIXED_KEYS:
+        if before[key] != now[key]:
+            raise refuse(key, f"it was {before[key]!r} and is now {now[key]!r}")
+    if _prompts_hash(config) != manifest.prompts_hash:
+        raise refuse("prompts.path", f"{config.prompts.path} does not hold the prompts that the run began with")
+    model, local = manifest.model, Path(config.model).is_absolute()
+    if local and Path(config.model).is_dir():
+        if source.fingerprint(Path(config.model)) != model.hash:
+            raise refuse("model", f"{config.model} does not hold the model that the run began with")
+        model = replace(model, source=config.model)
+    elif config.model != manifest.config.model:
+        raise refuse("model", f"it was {manifest.config.model!r} and is now {config.model!r}")
+    with folder.log() as log:
+        step = snapshots.current(folder.store, log).ledger.step
+    if config.train.steps < step:
+        raise refuse("train.steps", f"it is {config.train.steps} and the run has reached step {step}")
+    return replace(manifest, config=config, model=model, needs_label=_needs_label(config))
+
+
+def _prompts_hash(config: Config) -> str | None:
+    return fingerprint(Path(config.prompts.path)) if config.prompts.path else None
+
+
+def _needs_label(config: Config) -> bool:
+    """Loading the reward also shows that it can be loaded."""
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(reward_pool(config.reward)) as pool:
+        return pool.needs_label

@@ -1,0 +1,51 @@
+"""Reads settings from a TOML file and from the command line. A path is relative to where it was written."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from rollbook.schemas.config import flatten
+from rollbook.schemas.errors import InputError
+
+_MAX_BYTES = 1 << 20
+
+
+def from_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        cure = "; to go on with a run, give it as --run" if path.is_dir() else ""
+        raise InputError(f"there is no config file {path}{cure}")
+    if path.stat().st_size > _MAX_BYTES:
+        raise InputError(f"{path} is too large to be a config file")
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    return anchored(table, path.absolute().parent)
+
+
+def from_assignments(assignments: Sequence[str]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set needs KEY=VALUE, not {assignment}")
+        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'" and value[0] not in value[1:-1]
+        settings[key.strip()] = value[1:-1] if quoted else value or None
+    return settings
+
+
+def anchored(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """Dotted keys, with every path made absolute."""
+    settings = {key: fspath(value) if isinstance(value, PathLike) else value for key, value in flatten(table)}
+    if isinstance(name := settings.get("reward.name"), str) and {":", "."} & set(name):
+        settings.setdefault("reward.folder", ".")
+    for key in ("prompts.path", "reward.folder", "model"):
+        if isinstance(value := settings.get(key), str) and value:
+            path = base / Path(value).expanduser()
+            if key != "model" or path.is_dir() or value.startswith((".", "~")):  # or else it is a name on the hub
+                settings[key] = str(path.resolve())
+    return settings
