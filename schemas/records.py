@@ -8,6 +8,7 @@ from msgspec import Struct
 
 Fate = Literal["pending", "leased", "ready", "trained", "filtered", "stale", "dead"]
 FATES: tuple[Fate, ...] = get_args(Fate)
+FinishReason = Literal["stop", "length"]
 
 
 class Policy(Struct, frozen=True):

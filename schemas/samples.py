@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +11,10 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from rollbook.schemas.errors import InputError
+from rollbook.schemas.records import FinishReason
 
 FORMAT = "1"
 FORMAT_KEY = b"rollbook.samples"
-FinishReason = Literal["stop", "length"]
 
 
 class VersionSpan(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from rollbook.schemas.samples import FinishReason
+from rollbook.schemas.records import FinishReason
 
 
 class Draw(Struct, frozen=True, array_like=True):

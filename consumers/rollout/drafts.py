@@ -7,7 +7,8 @@ import xxhash
 from msgspec import Struct
 
 from rollbook.consumers.engines.engine import Draw, Piece
-from rollbook.schemas.samples import FinishReason, MaskSpan, Sample, VersionSpan
+from rollbook.schemas.records import FinishReason
+from rollbook.schemas.samples import MaskSpan, Sample, VersionSpan
 
 
 def seed_of(run_seed: int, task: str, index: int) -> int:

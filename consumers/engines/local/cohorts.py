@@ -96,6 +96,6 @@ class EvenCohort:
         inputs = (
             {"input_ids": self._ids} if self._cache is None else {"input_ids": self._ids[:, -1:], "cache": self._cache}
         )
-        output = self._model(**inputs, **self._options, attention_mask=torch.ones_like(self._ids), use_cache=True)
+        output = self._model(**inputs, **self._options, use_cache=True)
         self.logits = output.logits[:, -1]
         self._cache = output.get("cache") if isinstance(output.get("cache"), Cache) else None

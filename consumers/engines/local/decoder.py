@@ -17,8 +17,7 @@ from rollbook.consumers.models import forward, loading
 from rollbook.consumers.models.conversion import to_torch
 from rollbook.pipeline.weights.tensors import Weights
 from rollbook.schemas.config import EngineConfig
-from rollbook.schemas.records import Version
-from rollbook.schemas.samples import FinishReason
+from rollbook.schemas.records import FinishReason, Version
 
 
 class Sequence(Struct, eq=False):

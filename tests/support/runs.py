@@ -1,0 +1,64 @@
+"""Manifests, files and engines for tests."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import torch
+
+from rollbook.consumers.engines.local.decoder import Decoder
+from rollbook.consumers.engines.local.server import LocalEngine
+from rollbook.schemas.config import EngineConfig, parse_config
+from rollbook.schemas.manifest import Manifest, ModelFacts
+from tests.support.models import VOCABULARY, weights_of
+from tests.support.queues import version
+
+FACTS = ModelFacts("", "", VOCABULARY, 512, [])
+
+
+def manifest(settings=(), needs_label=False, facts=FACTS):
+    return Manifest(1, parse_config({"model": "m", **dict(settings)}), facts, None, needs_label)
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@asynccontextmanager
+async def running(work):
+    """Run a coroutine beside the block, and raise what it raised."""
+    task = asyncio.ensure_future(work)
+    try:
+        yield task
+    finally:
+        task.cancel()
+        [outcome] = await asyncio.gather(task, return_exceptions=True)
+        if isinstance(outcome, Exception):
+            raise outcome
+
+
+@asynccontextmanager
+async def local_engine(folder, device="cpu", *, install=True, **config):
+    engine = LocalEngine(Decoder(folder, EngineConfig(precision="float32", **config), torch.device(device)), FACTS)
+    if install:
+        await engine.install(weights_of(folder), version(0))
+    async with running(engine.run()):
+        yield engine
+
+
+async def collect(engine, request):
+    """Each sample's pieces."""
+    pieces = {draw.index: [] for draw in request.draws}
+    async for frame in engine.generate(request):
+        for piece in frame:
+            pieces[piece.index].append(piece)
+    return pieces
+
+
+def tokens_of(pieces):
+    return [token for piece in pieces for token in piece.tokens]
+
+
+def logprobs_of(pieces):
+    return [logprob for piece in pieces for logprob in piece.logprobs]
