@@ -3,17 +3,20 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python .venv --constraint constraints.txt
 
-.PHONY: demo test test-all lint pins
+.PHONY: demo test test-all sglang lint pins
 
 demo: .venv/plain
 	$(BIN)/rollbook demo
 
 test: .venv/dev
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not sglang"
 
 # Every test, or those of one marker: make test-all MARK=slow
-test-all: .venv/dev
+test-all: .venv/dev sglang
 	$(BIN)/pytest -m "$(MARK)"
+
+# SGLang for a machine with no GPU, in an environment of its own
+sglang: .venv-sglang/ready
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -36,4 +39,10 @@ $(BIN)/uv:
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable '.[dev]'
+	@touch $@
+
+.venv-sglang/ready: infra/sglang-cpu/requirements.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-sglang
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-sglang --no-deps --requirement $<
+	cp -R infra/sglang-cpu/shims/* .venv-sglang/lib/python*/site-packages/
 	@touch $@

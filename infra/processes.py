@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 
@@ -17,12 +18,13 @@ class Child:
         self,
         arguments: Sequence[str],
         *,
+        python: str = sys.executable,
         output: IO[bytes] | None = None,
         environment: Mapping[str, str] | None = None,
         keep: Sequence[int] = (),
     ) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", *arguments],  # -P: files in the user's folder must not shadow our imports
+            [python, "-P", "-m", *arguments],  # -P: files in the user's folder must not shadow our imports
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -53,6 +55,12 @@ class Child:
         self._process.wait()
         assert self._process.stdin
         self._process.stdin.close()
+
+
+def last_lines(log: Path) -> list[str]:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 8192))
+        return [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
 
 
 def _die_with_parent() -> None:

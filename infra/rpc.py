@@ -47,7 +47,8 @@ class _Method:
 
 
 def _methods(interface: type) -> dict[str, _Method]:
-    return {name: _Method(function) for name, function in vars(interface).items() if not name.startswith("_")}
+    functions = inspect.getmembers(interface, inspect.isfunction)
+    return {name: _Method(function) for name, function in functions if not name.startswith("_")}
 
 
 @asynccontextmanager

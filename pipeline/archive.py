@@ -39,6 +39,7 @@ SAMPLES = pl.Schema(
         "origin": pl.String(),
         "seed": pl.Int64(),
         "sequence": pl.Int64(),
+        "routed_experts": pl.List(pl.List(pl.Int16)),
     }
 )
 _TASKS = {name: SAMPLES.get(name, pl.Int64()) for name in ("task_id", "fate", "reason", "step", "leases", "origin")}

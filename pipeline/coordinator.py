@@ -32,6 +32,7 @@ from rollbook.schemas.records import (
 )
 
 T = TypeVar("T")
+_REPORT_SECONDS = 30.0  # a role that has been silent for longer has left
 
 
 @asynccontextmanager
@@ -57,7 +58,7 @@ class Coordinator:
         self._state = committer.state
         self._changed = asyncio.Event()
         self._deadlines = Deadlines(policy)
-        self._reports: dict[str, Report] = {}
+        self._reports: dict[str, tuple[Report, float]] = {}
         self._exhausted = False
         self._inherit_leases()
         if policy != self._state.ledger.policy:
@@ -193,10 +194,11 @@ class Coordinator:
         return await self._reply(self._state.ledger.versions if newer else [])
 
     async def report(self, report: Report) -> None:
-        self._reports[report.role] = report
+        self._reports[report.role] = (report, self._clock())
 
     async def status(self) -> Status:
-        return await self._reply(summarise(self._state, live=True, roles=list(self._reports.values())))
+        roles = [report for report, heard in self._reports.values() if self._clock() - heard < _REPORT_SECONDS]
+        return await self._reply(summarise(self._state, live=True, roles=roles))
 
     def expire(self) -> None:
         """End the leases whose time is up."""

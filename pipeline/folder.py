@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import IO
 
 import msgspec
+import xxhash
 from msgspec import Struct
 
 from rollbook.infra import locks
 from rollbook.infra.sqlite_log import SqliteLog
 from rollbook.infra.store import FileStore
+from rollbook.schemas.config import Config
 from rollbook.schemas.errors import DamagedError, InputError
 from rollbook.schemas.manifest import FORMAT, Manifest
 
@@ -46,6 +48,12 @@ class RunFolder:
 
     def write_manifest(self, manifest: Manifest) -> None:
         self.store.put(_MANIFEST, [msgspec.json.format(msgspec.json.encode(manifest)), b"\n"])
+
+    def mirrors(self, config: Config) -> Path:
+        """Where this run's SGLang engines keep their copies of the weights."""
+        if not config.sglang.mirrors:
+            return self.path / "mirrors"
+        return Path(config.sglang.mirrors) / f"{self.path.name}-{xxhash.xxh32_hexdigest(bytes(self.path))}"
 
     def claim(self, role: str) -> IO[bytes]:
         """Be the run's only `role` until the returned file is closed."""

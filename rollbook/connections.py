@@ -4,15 +4,14 @@ A server writes its address and token to a private file in `live/` and holds a l
 nobody holds is never called, so neither a crashed run nor a copy of a live one leads to a stranger's port.
 """
 
-import asyncio
-import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 
 import msgspec
 
-from rollbook.consumers.engines.engine import Engine
+from rollbook.consumers.engines.engine import Member
+from rollbook.consumers.engines.pool import ANSWER_SECONDS, Pool
 from rollbook.infra import locks, rpc
 from rollbook.pipeline import snapshots
 from rollbook.pipeline.coordinator import coordinate
@@ -23,14 +22,14 @@ from rollbook.schemas.config import Config
 from rollbook.schemas.errors import UnavailableError
 from rollbook.schemas.records import Status
 
-COORDINATOR, ENGINE = "coordinator", "engine"
+COORDINATOR, ENGINES = "coordinator", "engines"
 
 
 @asynccontextmanager
 async def offer(folder: RunFolder, name: str, interface: type, target: object) -> AsyncIterator[None]:
     async with rpc.serve(interface, target) as endpoint:
         folder.store.put(f"{folder.live.name}/{name}.json", [msgspec.json.encode(endpoint)], private=True)
-        with locks.lock(folder.live / f"{name}.json", f"another {name} is serving this run"):
+        with locks.lock(folder.live / f"{name}.json", f"another process is serving as this run's {name}"):
             yield
 
 
@@ -49,18 +48,18 @@ def is_up(folder: RunFolder, name: str) -> bool:
         return False
 
 
-async def until_up(folder: RunFolder, name: str, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not is_up(folder, name) and time.monotonic() < deadline:
-        await asyncio.sleep(0.05)
-
-
 def queue(folder: RunFolder, patience: float) -> AbstractAsyncContextManager[Queue]:
     return rpc.connect(Queue, "the coordinator", partial(locate, folder, COORDINATOR), patience)
 
 
-def engine(folder: RunFolder) -> AbstractAsyncContextManager[Engine]:
-    return rpc.connect(Engine, "the engine", partial(locate, folder, ENGINE), 0)
+def engines(folder: RunFolder) -> Pool:
+    def connect(name: str) -> AbstractAsyncContextManager[Member]:
+        return rpc.connect(Member, "it", partial(locate, folder, f"{ENGINES}/{name}"), ANSWER_SECONDS)
+
+    def discover() -> list[str]:
+        return [path.stem for path in folder.live.glob(f"{ENGINES}/*.json") if is_up(folder, f"{ENGINES}/{path.stem}")]
+
+    return Pool(discover, connect)
 
 
 @asynccontextmanager

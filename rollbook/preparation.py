@@ -10,6 +10,7 @@ from typing import NamedTuple
 from anyio.from_thread import start_blocking_portal
 from msgspec.structs import replace
 
+from rollbook.consumers.engines.sglang import launcher
 from rollbook.consumers.models import source
 from rollbook.consumers.rewards.pool import reward_pool
 from rollbook.infra.sqlite_log import SqliteLog
@@ -32,6 +33,8 @@ class Plan(NamedTuple):
 @contextmanager
 def plan(folder: RunFolder, config: Config) -> Iterator[Plan]:
     """Everything that can be checked, with nothing written to the run."""
+    if config.engine.kind == "sglang" and config.own_engines():
+        launcher.check(config)
     if folder.exists():
         yield Plan(_revise(folder, config), None, [])
         return

@@ -5,9 +5,10 @@ Imports stand inside the functions, so that a role loads only what it uses.
 
 import asyncio
 import logging
+import os
 import signal
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,8 @@ from pathlib import Path
 from anyio.from_thread import start_blocking_portal
 
 from rollbook import connections
+from rollbook.consumers.engines.engine import Member
+from rollbook.infra import locks
 from rollbook.infra.tasks import race
 from rollbook.pipeline.coordinator import coordinate
 from rollbook.pipeline.folder import RunFolder
@@ -78,38 +81,68 @@ def rollout(folder: RunFolder, name: str) -> None:
     async def work(stop: asyncio.Event) -> None:
         async with (
             _joined(folder, manifest.config, name) as (queue, reporter),
-            connections.engine(folder) as engine,
             reward_pool(manifest.config.reward) as scorer,
         ):
-            reporter.say("waiting for the engine to start")
-            await race(stop.wait(), connections.until_up(folder, connections.ENGINE, _ENGINE_START_SECONDS))
-            await Worker(reporter, manifest, queue, folder.store, engine, scorer, decode).run(stop)
+            engines = connections.engines(folder)
+
+            async def roll_out() -> None:
+                reporter.say("waiting for an engine to start")
+                await race(stop.wait(), engines.joined.wait(), asyncio.sleep(_ENGINE_START_SECONDS))
+                await Worker(reporter, manifest, queue, folder.store, engines, scorer, decode).run(stop)
+
+            await race(roll_out(), engines.run())
 
     with folder.claim(name):
         _run(work)
 
 
-def engine(folder: RunFolder) -> None:
-    from rollbook.consumers.engines.engine import Engine
+def local_engine(folder: RunFolder, name: str, gpus: Sequence[int]) -> None:
     from rollbook.consumers.engines.local.decoder import Decoder
     from rollbook.consumers.engines.local.server import LocalEngine
-    from rollbook.consumers.engines.updater import follow
+    from rollbook.consumers.engines.local.updater import follow
     from rollbook.consumers.models.loading import claim_device
     from rollbook.pipeline.weights.chain import Follower
 
     manifest = folder.manifest()
     config = manifest.config
-    device = claim_device(config.engine.device, config.engine.threads, shared=config.train.max_staleness > 0)
+    shared = config.train.max_staleness > 0 or config.own_engines() > 1
+    device = claim_device(f"cuda:{gpus[0]}" if gpus else config.engine.device, config.engine.threads, shared=shared)
 
     async def work(stop: asyncio.Event) -> None:
         local = LocalEngine(Decoder(folder.model, config.engine, device), manifest.model)
-        async with (
-            _joined(folder, config, "engine") as (queue, reporter),
-            connections.offer(folder, connections.ENGINE, Engine, local),
-        ):
+        async with _in_pool(folder, config, name, local) as (queue, reporter):
             await race(stop.wait(), local.run(), follow(queue, Follower(folder.store), local, reporter))
 
-    with folder.claim("engine"):
+    with folder.claim(name):
+        _run(work)
+
+
+def sglang_engine(folder: RunFolder, name: str, gpus: Sequence[int], url: str | None) -> None:
+    from rollbook.consumers.engines.sglang import client, launcher
+    from rollbook.consumers.engines.sglang.attendant import Attendant
+    from rollbook.consumers.engines.sglang.gateway import Gateway
+    from rollbook.consumers.engines.sglang.staging import Stager
+    from rollbook.pipeline.weights.mirror import Mirror
+
+    manifest = folder.manifest()
+    config = manifest.config
+    turn = partial(locks.turn, folder.live / "update.turn", config.sglang.hang_seconds)
+
+    async def work(stop: asyncio.Event) -> None:
+        gateway = Gateway(manifest.model, config.engine.max_samples)
+        async with _in_pool(folder, config, name, gateway) as (queue, reporter):
+            attendant = Attendant(gateway, Stager(folder.store, mirror), config.sglang, reporter, turn)
+            if url:
+                keys = os.environ.get(client.API_KEY), os.environ.get(client.ADMIN_KEY)
+                attending = attendant.attach(client.Address(url, *keys))
+            else:
+                log = folder.logs / f"{name}-sglang.log"
+                attending = attendant.launch(partial(launcher.launch, config, mirror.folder, gpus, log))
+            await race(stop.wait(), attendant.listen(queue), attending)
+
+    with folder.claim(name), Mirror(folder.mirrors(config) / name) as mirror:
+        folder.logs.mkdir(exist_ok=True)
+        mirror.furnish(folder.model)
         _run(work)
 
 
@@ -140,6 +173,17 @@ async def _joined(folder: RunFolder, config: Config, role: str) -> AsyncIterator
         finally:
             reporting.cancel()
             await asyncio.gather(reporting, return_exceptions=True)
+
+
+@asynccontextmanager
+async def _in_pool(
+    folder: RunFolder, config: Config, name: str, engine: Member
+) -> AsyncIterator[tuple[Queue, Reporter]]:
+    async with (
+        _joined(folder, config, name) as joined,
+        connections.offer(folder, f"{connections.ENGINES}/{name}", Member, engine),
+    ):
+        yield joined
 
 
 def _run(work: Callable[[asyncio.Event], Awaitable[None]]) -> None:

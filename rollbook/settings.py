@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
+from os.path import abspath
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,11 @@ def anchored(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
     settings = {key: fspath(value) if isinstance(value, PathLike) else value for key, value in flatten(table)}
     if isinstance(name := settings.get("reward.name"), str) and {":", "."} & set(name):
         settings.setdefault("reward.folder", ".")
-    for key in ("prompts.path", "reward.folder", "model"):
+    for key in ("prompts.path", "reward.folder", "sglang.mirrors", "model"):
         if isinstance(value := settings.get(key), str) and value:
             path = base / Path(value).expanduser()
             if key != "model" or path.is_dir() or value.startswith((".", "~")):  # or else it is a name on the hub
                 settings[key] = str(path.resolve())
+    if isinstance(python := settings.get("sglang.python"), str) and "/" in python:
+        settings["sglang.python"] = abspath(base / Path(python).expanduser())  # noqa: PTH100  # its link must stay one
     return settings

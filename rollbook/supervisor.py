@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rollbook import connections
 from rollbook.display import Progress
-from rollbook.infra.processes import Child
+from rollbook.infra.processes import Child, last_lines
 from rollbook.pipeline import checkpoints
 from rollbook.pipeline.folder import RunFolder
 from rollbook.pipeline.queue import Queue
@@ -35,9 +35,7 @@ class Role:
         return self.child
 
     def last_words(self) -> str:
-        with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - 8192))
-            lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
+        lines = last_lines(self.log)
         said = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
         return (said if self.child.exit_code() == EXIT_CODE and said else lines or ["it said nothing"])[-1]
 
@@ -93,7 +91,7 @@ class _Supervisor:
             self._stop()
 
     def _commands(self) -> dict[str, list[str]]:
-        commands = {connections.COORDINATOR: ["serve"], "trainer": ["trainer"], "engine": ["engine"]}
+        commands = {connections.COORDINATOR: ["serve"], "trainer": ["trainer"]} | _engine_commands(self._config)
         if self._config.prompts.path:
             commands["producer"] = ["produce"]
         workers = [f"rollout-{number + 1}" for number in range(self._config.rollout.workers)]
@@ -129,11 +127,20 @@ class _Supervisor:
         role.restarts, role.crashes = role.restarts + 1, role.crashes + (code > 0)
         cause = role.last_words() if code > 0 else f"it got {signal.Signals(-code).name}" if code else "it was stopped"
         if code == EXIT_CODE:
-            raise RollbookError(f"{role.name}: {cause}")
-        if role.crashes >= _MAX_CRASHES or role.restarts > self._config.supervisor.max_restarts:
-            raise RollbookError(f"{role.name} died {role.restarts} times in a row: {cause} (see {role.log})")
-        self._progress.note(f"Restarting {role.name}: {cause}")
-        role.start()
+            self._give_up(role, f"{role.name}: {cause}")
+        elif role.crashes >= _MAX_CRASHES or role.restarts > self._config.supervisor.max_restarts:
+            self._give_up(role, f"{role.name} died {role.restarts} times in a row: {cause} (see {role.log})")
+        else:
+            self._progress.note(f"Restarting {role.name}: {cause}")
+            role.start()
+
+    def _give_up(self, role: Role, reason: str) -> None:
+        """The run can spare an engine, if it has another."""
+        engines = [other for other in self._roles if other.name in _engine_commands(self._config)]
+        if role not in engines or len(engines) == 1:
+            raise RollbookError(reason)
+        self._roles.remove(role)
+        self._progress.note(f"Going on without {role.name}. {reason}")
 
     def _stop(self) -> None:
         """The coordinator goes last, so that the others can hand in their work. A second signal cuts this short."""
@@ -152,6 +159,13 @@ class _Supervisor:
 
     def _must_hurry(self, deadline: float) -> bool:
         return time.monotonic() > deadline or len(self._signals) > 1 or self._roles[0].child.exit_code() is not None
+
+
+def _engine_commands(config: Config) -> dict[str, list[str]]:
+    count, gpus = config.own_engines(), config.engine.gpus
+    shares = [gpus[len(gpus) * i // count : len(gpus) * (i + 1) // count] for i in range(count)]
+    options = [[f"--gpu={gpu}" for gpu in share] for share in shares] + [[f"--url={url}"] for url in config.sglang.urls]
+    return {f"engine-{n}": ["engine", "--name", f"engine-{n}", *own] for n, own in enumerate(options, 1)}
 
 
 @contextmanager

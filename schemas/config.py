@@ -56,11 +56,24 @@ class RewardConfig(Section, frozen=True):
 
 
 class EngineConfig(Section, frozen=True):
+    kind: Literal["local", "sglang"] = "local"
+    count: Annotated[int, Meta(ge=0, le=256)] | None = None
+    gpus: tuple[Natural, ...] = ()
     device: str = "auto"
     precision: Precision = "auto"
     threads: Count | None = None
     max_samples: Count = 256
     prefill_tokens: Count = 8192
+
+
+class SglangConfig(Section, frozen=True):
+    urls: tuple[str, ...] = ()
+    python: str | None = None
+    arguments: str = ""
+    in_place: bool = True
+    mirrors: str | None = None
+    load_seconds: Seconds = 1800.0
+    hang_seconds: Seconds = 120.0
 
 
 class TrainConfig(Section, frozen=True):
@@ -108,6 +121,7 @@ class Config(Section, frozen=True):
     rollout: RolloutConfig = RolloutConfig()
     reward: RewardConfig = RewardConfig()
     engine: EngineConfig = EngineConfig()
+    sglang: SglangConfig = SglangConfig()
     train: TrainConfig = TrainConfig()
     weights: WeightsConfig = WeightsConfig()
     queue: QueueConfig = QueueConfig()
@@ -124,6 +138,10 @@ class Config(Section, frozen=True):
             lease_seconds=self.queue.lease_seconds,
             progress_seconds=self.queue.progress_seconds,
         )
+
+    def own_engines(self) -> int:
+        """How many engines `train` starts, besides attaching those of `sglang.urls`."""
+        return int(not self.sglang.urls) if self.engine.count is None else self.engine.count
 
     def flat(self) -> dict[str, Any]:
         return dict(flatten(msgspec.to_builtins(self)))
@@ -159,7 +177,8 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield prefix + key, value
 
 
-KEYS = tuple(Config(model="").flat())
+_DEFAULTS = Config(model="").flat()
+KEYS = tuple(_DEFAULTS)
 
 
 def parse_config(settings: Mapping[str, Any]) -> Config:
@@ -168,16 +187,38 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
     for key, value in settings.items():
         if key not in KEYS:
             raise InputError(f"unknown config key {key}{_suggestion(key)}")
+        if isinstance(value, str | None) and isinstance(_DEFAULTS[key], tuple):
+            value = re.findall(r"""[^\s,"']+""", (value or "").strip().removeprefix("[").removesuffix("]"))
         section, _, name = key.rpartition(".")
         (table.setdefault(section, {}) if section else table)[name] = value
     if not table.get("model"):
         raise InputError("config key model is missing: give a Hugging Face model name or folder")
     try:
-        return msgspec.convert(table, Config, strict=False)
+        config = msgspec.convert(table, Config, strict=False)
     except msgspec.ValidationError as error:
         cause, key = re.split(r" - at `\$\.", str(error).removesuffix("`"))
-        cause = cause.replace("`", "").replace(", got str", "")
+        key, cause = key.partition("[")[0], cause.replace("`", "").replace(", got str", "")
         raise InputError(f"config key {key} cannot be {settings[key]!r}: {cause[0].lower()}{cause[1:]}") from None
+    _check_engines(config)
+    return config
+
+
+def _check_engines(config: Config) -> None:
+    engine, count = config.engine, config.own_engines()
+    if engine.kind != "sglang" and (config.sglang.urls or config.sglang.python):
+        raise InputError('config key engine.kind must be "sglang" when sglang.urls or sglang.python is set')
+    if engine.gpus and (not count or len(engine.gpus) % count):
+        raise InputError(f"config key engine.gpus: {len(engine.gpus)} cannot be shared by {count} engines")
+    if engine.kind == "local" and len(engine.gpus) > count:
+        raise InputError("config key engine.gpus: a local engine uses one GPU, so raise engine.count")
+    if len(set(map(checked_url, config.sglang.urls))) < len(config.sglang.urls):
+        raise InputError("config key sglang.urls names a server twice")
+
+
+def checked_url(url: str, source: str = "each of config key sglang.urls") -> str:
+    if not re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", url):
+        raise InputError(f"{source} must be like http://HOST:PORT, with no password and no query")
+    return url.rstrip("/")
 
 
 def _suggestion(key: str) -> str:

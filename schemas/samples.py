@@ -38,6 +38,7 @@ class Sample(Struct, frozen=True, eq=False):
     finish_reason: FinishReason | None = None  # None while it is unfinished
     reward: float | None = None
     text: str = ""
+    experts: NDArray[np.int16] | None = None  # a row for each position, from the prompt's first
 
     def loss_mask(self) -> NDArray[np.bool_]:
         return np.repeat(np.array([span.trained for span in self.mask], bool), [span.length for span in self.mask])
@@ -74,6 +75,7 @@ _SAMPLE = pa.struct(
         ("finish_reason", pa.large_string()),
         ("reward", pa.float64()),
         ("text", pa.large_string()),
+        ("routed_experts", pa.large_list(pa.large_list(pa.int16()))),
     ]
 )
 SCHEMA = pa.schema(
@@ -110,6 +112,7 @@ def to_arrow(groups: Sequence[Group], *, finished: bool) -> pa.RecordBatch:
         pa.array([sample.finish_reason for sample in samples], pa.large_string()),
         pa.array([sample.reward for sample in samples], pa.float64()),
         pa.array([sample.text for sample in samples], pa.large_string()),
+        _matrices([sample.experts for sample in samples]),
     ]
     columns = [
         [group.task for group in groups],
@@ -125,7 +128,7 @@ def to_arrow(groups: Sequence[Group], *, finished: bool) -> pa.RecordBatch:
 def from_arrow(batch: pa.RecordBatch) -> list[Group]:
     """The groups of a batch. Their arrays are read-only views of it."""
     tasks, prompt_tokens, prompts, labels, metadata, nested = batch.columns
-    index, seed, tokens, logprobs, versions, masks, finish_reason, reward, text = nested.flatten().flatten()
+    index, seed, tokens, logprobs, versions, masks, finish_reason, reward, text, experts = nested.flatten().flatten()
     samples = list(
         map(
             Sample,
@@ -138,6 +141,7 @@ def from_arrow(batch: pa.RecordBatch) -> list[Group]:
             finish_reason.to_pylist(),
             reward.to_pylist(),
             text.to_pylist(),
+            _unpack_matrices(experts),
         )
     )
     return list(
@@ -164,6 +168,8 @@ def _fault(group: Group, finished: bool) -> str | None:
             return f"sample {index} has {length} tokens and {len(sample.logprobs)} logprobs"
         if not _covers(sample.versions, length) or not _covers(sample.mask, length):
             return f"the version or mask spans of sample {index} do not cover its {length} tokens"
+        if sample.experts is not None and len(sample.experts) >= len(group.prompt_tokens) + length:
+            return f"sample {index} has routed experts for more positions than it has"
         if finished and (sample.finish_reason not in ("stop", "length") or not length):
             return f"sample {index} is not finished"
         if finished and (sample.reward is None or not math.isfinite(sample.reward)):
@@ -185,6 +191,22 @@ def _lists(lengths: Sequence[int], values: pa.Array) -> pa.Array:
 
 def _numbers(arrays: Sequence[NDArray[Any]], dtype: type[np.generic]) -> pa.Array:
     return _lists([len(array) for array in arrays], pa.array(np.concatenate(arrays, dtype=dtype)))
+
+
+def _matrices(matrices: Sequence[NDArray[np.int16] | None]) -> pa.Array:
+    present = [matrix for matrix in matrices if matrix is not None]
+    if not present:
+        return pa.nulls(len(matrices), _SAMPLE.field("routed_experts").type)
+    widths = np.repeat([0, *(matrix.shape[1] for matrix in present)], [1, *map(len, present)])
+    rows = pa.LargeListArray.from_arrays(widths.cumsum(), np.concatenate(present, axis=None, dtype=np.int16))
+    offsets = list(accumulate((0 if matrix is None else len(matrix) for matrix in matrices), initial=0))
+    return pa.LargeListArray.from_arrays(offsets, rows, mask=pa.array([matrix is None for matrix in matrices]))
+
+
+def _unpack_matrices(lists: pa.Array) -> list[NDArray[np.int16] | None]:
+    if lists.null_count == len(lists):
+        return [None] * len(lists)
+    return [it.values.flatten().to_numpy().reshape(len(it), -1) if it.is_valid else None for it in lists]
 
 
 def _split(lists: pa.Array, values: Any) -> list[Any]:

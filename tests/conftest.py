@@ -40,3 +40,11 @@ def device(request):
     import torch
 
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def sglang_server(tiny_model, tmp_path_factory):
+    from tests.support.sglang import server
+
+    with server(tiny_model, tmp_path_factory.mktemp("sglang")) as launched:
+        yield launched

@@ -15,6 +15,7 @@ class Draw(Struct, frozen=True, array_like=True):
     seed: int
     tokens: list[int]  # what it already has
     max_new_tokens: int  # on top of those
+    routed: int = 0  # positions, the prompt's included, whose routed experts it already has
 
 
 class Request(Struct, frozen=True):
@@ -24,6 +25,7 @@ class Request(Struct, frozen=True):
     top_p: float = 1.0
     stop_tokens: list[int] = []
     min_version: int = 0
+    affinity: str = ""  # requests that share one go to the same engine, whose cache has their prefix
 
 
 class Piece(Struct, frozen=True, array_like=True):
@@ -36,6 +38,13 @@ class Piece(Struct, frozen=True, array_like=True):
     step: int
     finish_reason: FinishReason | None = None
     error: str | None = None  # this sample failed; the others go on
+    experts: bytes = b""  # int16, for each further position before the newest token: the experts of every layer
+
+
+class EngineState(Struct, frozen=True):
+    version: int | None  # None until it has weights
+    samples: int  # running or waiting
+    fault: str | None = None  # why it is out of service
 
 
 class Engine(Protocol):
@@ -46,3 +55,9 @@ class Engine(Protocol):
         samples unfinished was interrupted. `InputError` means that the request can never succeed, and
         `UnavailableError` that it may later.
         """
+
+
+class Member(Engine, Protocol):
+    """An engine that a pool can choose."""
+
+    async def state(self) -> EngineState: ...

@@ -9,6 +9,7 @@ from rollbook.consumers.engines.engine import Draw, Engine, Request
 from rollbook.consumers.rollout.drafts import Draft
 from rollbook.schemas.config import RolloutConfig
 from rollbook.schemas.errors import InputError, UnavailableError
+from rollbook.schemas.records import Lease
 
 
 class TaskError(Exception):
@@ -25,13 +26,15 @@ class Generator:
     ) -> None:
         self._engine, self._config, self._stop_tokens, self._on_error = engine, config, stop_tokens, on_error
 
-    async def finish(self, prompt: list[int], drafts: list[Draft], version: int, alive: Callable[[], None]) -> None:
+    async def finish(self, lease: Lease, drafts: list[Draft], alive: Callable[[], None]) -> None:
         """Generate until every draft is finished, asking again only for those that are not."""
-        config = self._config
+        config, prompt, version = self._config, lease.prompt.tokens, lease.version
         failures: Counter[int] = Counter()  # in a row, with no token in between
         while unfinished := {draft.index: draft for draft in drafts if not draft.finish_reason}:
             draws = [draft.draw() for draft in unfinished.values()]
-            request = Request(prompt, draws, config.temperature, config.top_p, self._stop_tokens, version)
+            request = Request(
+                prompt, draws, config.temperature, config.top_p, self._stop_tokens, version, lease.claim.task
+            )
             errors = await self._attempt(request, unfinished, alive)
             for draw in draws:
                 if len(unfinished[draw.index].tokens) > len(draw.tokens):
@@ -48,7 +51,7 @@ class Generator:
     async def probe(self, version: int) -> str | None:
         """Why the engine cannot make even one token, if it cannot."""
         request = Request([0], [Draw(0, 0, [], 1)], min_version=version)
-        return (await self._attempt(request, {0: Draft(0, 0, 1)}, lambda: None)).get(0)
+        return (await self._attempt(request, {0: Draft(0, 0, 1, 1)}, lambda: None)).get(0)
 
     async def _attempt(self, request: Request, drafts: dict[int, Draft], alive: Callable[[], None]) -> dict[int, str]:
         """Send one request. Returns why each sample that is still unfinished is so."""

@@ -137,7 +137,7 @@ class Worker:
         try:
             if self._outage:
                 raise OutageError(self._outage)
-            await self._generator.finish(lease.prompt.tokens, job.drafts, lease.version, job.advance)
+            await self._generator.finish(lease, job.drafts, job.advance)
             texts = [self._decode(draft.tokens) for draft in job.drafts]
             rewards = await self._scorer.score(lease.prompt, texts, [d.tokens for d in job.drafts], job.advance)
         except OutageError as error:
@@ -154,14 +154,14 @@ class Worker:
                 self._reporter.say("generating")
 
     async def _drafts(self, lease: Lease) -> list[Draft]:
-        task, limit = lease.claim.task, self._config.max_new_tokens
+        task, sizes = lease.claim.task, (self._config.max_new_tokens, len(lease.prompt.tokens))
         if lease.partial:
             try:
                 [group] = await asyncio.to_thread(packs.read, self._store, [lease.partial])
-                return [Draft.resume(sample, limit) for sample in group.samples]
+                return [Draft.resume(sample, *sizes) for sample in group.samples]
             except DamagedError as error:
                 logger.warning("task %s starts again: %s", task, error)
-        return [Draft(index, seed_of(self._seed, task, index), limit) for index in range(self._config.samples)]
+        return [Draft(index, seed_of(self._seed, task, index), *sizes) for index in range(self._config.samples)]
 
     async def _give_back(self, jobs: list[_Job], reason: str, *, failed: bool) -> None:
         await self._save(jobs)

@@ -1,6 +1,7 @@
 """The chain of versions: an anchor now and then, and a delta from each version to the next."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from rollbook.infra.store import FileStore
@@ -56,13 +57,18 @@ def routes(versions: Sequence[Version], held: Version | None) -> list[tuple[Vers
     return [(anchor, deltas) for _, anchor, deltas in sorted(found, key=lambda route: route[0])]
 
 
-class Follower:
-    """A copy of the weights in memory. Whatever fails, `weights` match the hash of `version`."""
+class Tracker(ABC):
+    """A copy of the weights that moves along the chain. Whatever fails, it matches the hash of `version`."""
 
     def __init__(self, store: FileStore) -> None:
         self._store = store
         self.version: Version | None = None
-        self.weights: dict[str, Tensor] = {}
+
+    @abstractmethod
+    def _reset(self, anchor: Weights) -> None: ...
+
+    @abstractmethod
+    def _patch(self, data: memoryview, name: str, base: str) -> None: ...
 
     def advance(self, versions: Sequence[Version]) -> None:
         """Reach the last of these consecutive versions by the cheapest route that works."""
@@ -72,7 +78,8 @@ class Follower:
         for anchor, deltas in routes(versions, self.version):
             try:
                 if anchor:
-                    self.weights, self.version = tensors.copy(read_anchor(self._store, anchor)), anchor
+                    self._reset(read_anchor(self._store, anchor))
+                    self.version = anchor
                 for version in deltas:
                     self._apply(version)
                 return
@@ -89,8 +96,22 @@ class Follower:
         data = self._store.get(name)
         if delta.ends(data, name) != (self.version.hash, version.hash):
             raise DamagedError(f"{name} does not lead from version {self.version.id} to version {version.id}")
-        delta.apply(self.weights, data, name, base=self.version.hash)
+        self._patch(data, name, self.version.hash)
         self.version = version
+
+
+class Follower(Tracker):
+    """A copy in memory."""
+
+    def __init__(self, store: FileStore) -> None:
+        super().__init__(store)
+        self.weights: dict[str, Tensor] = {}
+
+    def _reset(self, anchor: Weights) -> None:
+        self.weights = tensors.copy(anchor)
+
+    def _patch(self, data: memoryview, name: str, base: str) -> None:
+        delta.apply(self.weights, data, name, base=base)
 
 
 class Writer:

@@ -1,7 +1,7 @@
 """Named tensors as plain bytes, in and out of the safetensors layout without a copy."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated
 
 import msgspec
@@ -32,6 +32,18 @@ class Tensor(Struct, frozen=True, eq=False):
 Weights = Mapping[str, Tensor]
 
 
+class Spec(Struct, frozen=True, order=True, array_like=True):
+    """A tensor without its bytes."""
+
+    dtype: str
+    name: str
+    shape: Annotated[tuple[_Size, ...], Meta(max_length=64)]
+
+    @property
+    def size(self) -> int:
+        return BITS[self.dtype] * math.prod(self.shape) // 8
+
+
 class _Entry(Struct):
     dtype: str
     shape: tuple[_Size, ...]
@@ -40,6 +52,11 @@ class _Entry(Struct):
 
 def size(weights: Weights) -> int:
     return sum(len(tensor.data) for tensor in weights.values())
+
+
+def specs(weights: Weights) -> tuple[Spec, ...]:
+    """Sorted by dtype, then by name."""
+    return tuple(sorted(Spec(tensor.dtype, name, tuple(tensor.shape)) for name, tensor in weights.items()))
 
 
 def copy(weights: Weights) -> dict[str, Tensor]:
@@ -71,16 +88,20 @@ def parse(data: memoryview, name: str) -> tuple[dict[str, Tensor], dict[str, str
 
 
 def serialise(weights: Weights, metadata: Mapping[str, str]) -> Iterator[bytes | memoryview]:
-    """The parts of a safetensors file. The widest dtypes come first, which aligns every tensor."""
-    names = sorted(weights, key=lambda name: (-BITS[weights[name].dtype], name))
-    header: dict[str, object] = {_METADATA: metadata}
-    offset = 0
-    for name in names:
-        tensor = weights[name]
-        header[name] = _Entry(tensor.dtype, tensor.shape, (offset, offset + len(tensor.data)))
-        offset += len(tensor.data)
-    text = msgspec.json.encode(header)
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
-    for name in names:
+    """The parts of a safetensors file."""
+    header, offsets = lay_out(specs(weights), metadata)
+    yield header
+    for name in offsets:
         yield weights[name].data.data
+
+
+def lay_out(tensors: Iterable[Spec], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+    """A safetensors file's header, and where each tensor starts. The widest dtypes come first, which aligns them."""
+    entries, offset = {}, 0
+    for spec in sorted(tensors, key=lambda spec: (-BITS[spec.dtype], spec.name)):
+        entries[spec.name] = _Entry(spec.dtype, spec.shape, (offset, offset + spec.size))
+        offset += spec.size
+    text = msgspec.json.encode({_METADATA: metadata, **entries} if metadata else entries)
+    text += b" " * (-len(text) % 8)
+    offsets = {name: 8 + len(text) + entry.data_offsets[0] for name, entry in entries.items()}
+    return len(text).to_bytes(8, "little") + text, offsets

@@ -38,17 +38,27 @@ def rollout(run: RunArgument, name: Annotated[str, Option(help="Each worker need
     """Run one rollout worker alone."""
     from rollbook import roles
 
-    if not re.fullmatch(r"\w[\w.-]{0,63}", name) or name in ("train", "trainer", "engine", "producer", "coordinator"):
-        raise InputError("--name must be up to 64 letters, digits, dots and dashes, and not the name of another role")
-    roles.rollout(_start(run), name)
+    roles.rollout(_start(run), _checked(name))
 
 
 @app.command()
-def engine(run: RunArgument) -> None:
-    """Run the local engine alone."""
+def engine(
+    run: RunArgument,
+    name: Annotated[str, Option(help="Each engine needs its own.")] = "engine-1",
+    url: Annotated[str | None, Option(help="Attach this running SGLang server.")] = None,
+    gpu: Annotated[list[int] | None, Option(min=0, help="A GPU to use. Repeat it for tensor parallelism.")] = None,
+) -> None:
+    """Run one engine alone. It can join and leave a live run."""
     from rollbook import roles
+    from rollbook.schemas.config import checked_url
 
-    roles.engine(_start(run))
+    folder, gpus = _start(run), gpu or []
+    if url or folder.manifest().config.engine.kind == "sglang":
+        roles.sglang_engine(folder, _checked(name), gpus, url and checked_url(url, "--url"))
+    elif len(gpus) > 1:
+        raise InputError("a local engine uses one --gpu")
+    else:
+        roles.local_engine(folder, _checked(name), gpus)
 
 
 @app.command()
@@ -57,6 +67,12 @@ def trainer(run: RunArgument) -> None:
     from rollbook import roles
 
     roles.trainer(_start(run))
+
+
+def _checked(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name) or name in ("train", "trainer", "producer", "coordinator"):
+        raise InputError("--name must be up to 64 letters, digits, dots and dashes, and not the name of another role")
+    return name
 
 
 def _start(run: Path) -> "RunFolder":

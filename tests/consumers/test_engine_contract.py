@@ -1,27 +1,38 @@
 import asyncio
+from contextlib import AsyncExitStack, nullcontext
 
 import pytest
 
 from rollbook.consumers.engines.engine import Draw, Engine, Request
+from rollbook.consumers.engines.pool import Pool
 from rollbook.infra import rpc
 from rollbook.schemas.errors import InputError
 from tests.support.fakes import FakeEngine
-from tests.support.runs import collect, local_engine, logprobs_of, tokens_of
+from tests.support.runs import collect, local_engine, logprobs_of, running, tokens_of
+from tests.support.sglang import attached
 
 PROMPT = [1, 40, 41, 42]
 
 
-@pytest.fixture(params=["fake", "local", "local over HTTP"])
-async def engine(request, tiny_model):
-    if request.param == "fake":
-        yield FakeEngine()
-        return
-    async with local_engine(tiny_model) as local:
-        if request.param == "local":
-            yield local
-            return
-        async with rpc.serve(Engine, local) as endpoint, rpc.connect(Engine, "it", lambda: endpoint, 0) as remote:
-            yield remote
+@pytest.fixture(params=["fake", "local", "local over HTTP", "pool", pytest.param("SGLang", marks=pytest.mark.sglang)])
+async def engine(request, tiny_model, tmp_path):
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        if request.param == "fake":
+            yield FakeEngine()
+        elif request.param == "SGLang":
+            yield (await enter(attached(request.getfixturevalue("sglang_server"), tiny_model, tmp_path))).engine
+        elif request.param == "pool":
+            members = {name: await enter(local_engine(tiny_model)) for name in "ab"}
+            pool = Pool(members.keys, lambda name: nullcontext(members[name]))
+            await enter(running(pool.run()))
+            await pool.joined.wait()
+            yield pool
+        elif request.param == "local":
+            yield await enter(local_engine(tiny_model))
+        else:
+            endpoint = await enter(rpc.serve(Engine, await enter(local_engine(tiny_model))))
+            yield await enter(rpc.connect(Engine, "it", lambda: endpoint, 0))
 
 
 async def draw(engine, seed=1, tokens=(), limit=12, **options):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rollbook.consumers.engines.engine import Draw, Request
-from rollbook.consumers.engines.updater import follow
+from rollbook.consumers.engines.local.updater import follow
 from rollbook.consumers.models import loading
 from rollbook.consumers.models.conversion import to_torch
 from rollbook.consumers.trainer.publisher import Publisher

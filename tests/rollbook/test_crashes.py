@@ -75,4 +75,4 @@ def test_a_role_that_keeps_dying_ends_the_run(finished):
             engine = training.role("engine")
             engine.kill()
             all_gone([engine])
-        assert "error: engine died 2 times in a row: it got SIGKILL" in training.finish(2)
+        assert "error: engine-1 died 2 times in a row: it got SIGKILL" in training.finish(2)

@@ -35,7 +35,7 @@ def test_a_run_prints_each_step_and_accounts_for_every_task(finished):
 
 
 def test_the_engine_served_the_trainer_s_hash_at_every_version(finished):
-    served = re.findall(r"serving version (\d+), hash (\w+)", (finished / RUN / "logs/engine.log").read_text())
+    served = re.findall(r"serving version (\d+), hash (\w+)", (finished / RUN / "logs/engine-1.log").read_text())
     published = [(str(version.id), version.hash) for version in rollbook.open(finished / RUN).versions()]
     assert served[:4] == published[:4]
     assert len({hash for _, hash in published}) == 5
