@@ -1,6 +1,8 @@
 """Independent jobs on a few threads."""
 
 import os
+import random
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,20 +26,33 @@ def share(jobs: Iterable[Job], work: Callable[[Iterable[Job]], None], threads: i
             except IndexError:
                 return
 
-    def run() -> None:
+    def run(core: int) -> None:
         try:
+            if count > 1:
+                _stay_on(core)
             work(take())
         finally:
             waiting.clear()
 
-    count = max(1, min(threads or min(_cores(), _MOST_THREADS), len(waiting)))
+    cores = _cores()
+    random.SystemRandom().shuffle(cores)  # other processes on this host do the same
+    count = max(1, min(threads or min(len(cores), _MOST_THREADS), len(waiting)))
     with ThreadPoolExecutor(count, "rollbook-weights") as pool:
         try:
-            for future in [pool.submit(run) for _ in range(count)]:
+            for future in [pool.submit(run, cores[i % len(cores)]) for i in range(count)]:
                 future.result()
         finally:
             waiting.clear()
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _cores() -> list[int]:
+    return list(os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1))
+
+
+def _stay_on(core: int) -> None:
+    """In a virtual machine, Linux wakes a thread that waited for the GIL on the holder's core, and leaves it there.
+
+    A thread on a busy core just takes fewer jobs.
+    """
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, [core])
