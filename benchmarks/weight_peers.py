@@ -46,6 +46,34 @@ def xor_apply(weights: Weights, records: list[tuple], threads: int) -> None:
     workers.share(records, work, threads)
 
 
+def plain_xor_encode(old: Weights, new: Weights, threads: int) -> list[tuple]:
+    """The same format made the plain way: a tensor at a time, in new buffers."""
+    records = []
+
+    def work(names):
+        for name in names:
+            code = zstandard.compress(old[name].data ^ new[name].data, 1)
+            records.append((name, code, xxhash.xxh3_128_digest(new[name].data)))
+
+    workers.share(_largest_first(new), work, threads)
+    return records
+
+
+def plain_xor_apply(weights: Weights, records: list[tuple], threads: int) -> None:
+    def work(jobs):
+        for name, code, checksum in jobs:
+            data = weights[name].data
+            data ^= np.frombuffer(zstandard.decompress(code), np.uint8)
+            if xxhash.xxh3_128_digest(data) != checksum:
+                raise ValueError(f"{name} does not match its hash")
+
+    workers.share(sorted(records, key=lambda record: -len(weights[record[0]].data)), work, threads)
+
+
+def _largest_first(weights: Weights) -> list[str]:
+    return sorted(weights, key=lambda name: -len(weights[name].data))
+
+
 def xor_size(records: list[tuple]) -> int:
     """Compressed bytes alone: no names, hashes or container."""
     return sum(len(code) for _, _, code, _ in records)

@@ -52,14 +52,15 @@ def queue(folder: RunFolder, patience: float) -> AbstractAsyncContextManager[Que
     return rpc.connect(Queue, "the coordinator", partial(locate, folder, COORDINATOR), patience)
 
 
-def engines(folder: RunFolder) -> Pool:
-    def connect(name: str) -> AbstractAsyncContextManager[Member]:
-        return rpc.connect(Member, "it", partial(locate, folder, f"{ENGINES}/{name}"), ANSWER_SECONDS)
+def engine(folder: RunFolder, name: str) -> AbstractAsyncContextManager[Member]:
+    return rpc.connect(Member, "it", partial(locate, folder, f"{ENGINES}/{name}"), ANSWER_SECONDS)
 
+
+def engines(folder: RunFolder) -> Pool:
     def discover() -> list[str]:
         return [path.stem for path in folder.live.glob(f"{ENGINES}/*.json") if is_up(folder, f"{ENGINES}/{path.stem}")]
 
-    return Pool(discover, connect)
+    return Pool(discover, partial(engine, folder))
 
 
 @asynccontextmanager

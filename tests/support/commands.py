@@ -78,11 +78,11 @@ def assert_clean(path, trained):
 class Background:
     """A command that is killed at the end of the block, if it is still running."""
 
-    def __init__(self, folder, *arguments):
+    def __init__(self, folder, *arguments, environment=ENVIRONMENT):
         self.log = folder / f"output-{time.monotonic_ns()}.txt"
         with self.log.open("w") as output:
             self.process = psutil.Popen(
-                [*COMMAND, *arguments], cwd=folder, env=ENVIRONMENT, stdout=output, stderr=output
+                [*COMMAND, *arguments], cwd=folder, env=environment, stdout=output, stderr=output
             )
 
     def __enter__(self):
@@ -108,9 +108,9 @@ class Background:
         return self.log.read_text()
 
 
-def all_gone(processes):
+def all_gone(processes, seconds=10):
     def alive(process):
         with suppress(psutil.NoSuchProcess):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
-    return wait_for(lambda: not any(map(alive, processes)), 10)
+    return wait_for(lambda: not any(map(alive, processes)), seconds)

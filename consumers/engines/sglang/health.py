@@ -35,7 +35,7 @@ async def watch(client: Client, gateway: Gateway, config: SglangConfig, changed:
         await asyncio.sleep(POLL_SECONDS)
         if gateway.updating:  # an update has its own deadlines
             gateway.reassure()
-        elif await _is_ready(client, config.hang_seconds):
+        elif await is_ready(client, config.hang_seconds):
             if gateway.silence > config.hang_seconds:
                 raise HungError(f"{client.url} has had requests and made no token for {config.hang_seconds:g} s")
             if gateway.broken or paused_at:  # whoever paused it may have changed it
@@ -53,7 +53,7 @@ async def until_ready(client: Client, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with suppress(UnavailableError):
-            if await _is_ready(client, seconds):
+            if await is_ready(client, seconds):
                 return
         await asyncio.sleep(POLL_SECONDS / 5)
     raise UnavailableError(f"it was not ready within the {seconds:g} s of sglang.load_seconds")
@@ -67,7 +67,7 @@ async def until_exit(server: Launched) -> NoReturn:
 
 async def revive(client: Client) -> None:
     """A server that failed someone's health call while paused says that it is not ready until one succeeds."""
-    if not await _is_ready(client, 30):
+    if not await is_ready(client, 30):
         await client.get("health_generate")
 
 
@@ -91,7 +91,7 @@ def _config(model: str) -> dict[str, Any]:
     return {}
 
 
-async def _is_ready(client: Client, seconds: float) -> bool:
+async def is_ready(client: Client, seconds: float) -> bool:
     try:
         await client.get("ready", seconds)
     except RefusedError:

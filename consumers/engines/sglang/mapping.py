@@ -14,6 +14,7 @@ from rollbook.pipeline.weights.mirror import Change
 from rollbook.pipeline.weights.tensors import Tensor
 
 Places = NDArray[np.int64]
+_STREAMS = 64
 
 
 class Copy(Struct, array_like=True):
@@ -50,12 +51,19 @@ class RankMapping:
                 parts[copy.parameter, change.dtype].append(_translate(copy, axes, change))
         tensors = {}
         for (parameter, dtype), pieces in parts.items():
-            places, values = (np.concatenate(column) for column in zip(*pieces, strict=True))
+            places, values = (_interleave(np.concatenate(column)) for column in zip(*pieces, strict=True))
             if len(places):
                 kind, places = ("I32", places.astype(np.int32)) if places.max() < 2**31 else ("I64", places)
                 tensors[f"places/{parameter}/{dtype}"] = Tensor(kind, places.shape, places.view(np.uint8))
                 tensors[f"values/{parameter}/{dtype}"] = Tensor(dtype, values.shape, values.view(np.uint8))
         return tensors
+
+
+def _interleave(items: NDArray[Any]) -> NDArray[Any]:
+    """Written in rising order, sparse places make a processor prefetch all the memory between them."""
+    whole = len(items) - len(items) % _STREAMS
+    items[:whole] = items[:whole].reshape(_STREAMS, -1).T.ravel()
+    return items
 
 
 def _axes(copy: Copy) -> list[_Axis]:

@@ -14,7 +14,7 @@ from rollbook.pipeline.weights.mirror import Change, Mirror
 from rollbook.pipeline.weights.tensors import BITS, Weights
 from rollbook.schemas.records import Version
 
-_BATCH_BYTES = 64 << 20  # of changes in memory, and so of one patch file
+_BATCH_BYTES = 192 << 20  # of changes in memory, and so of one patch file
 
 
 class Plan(Struct):

@@ -140,7 +140,8 @@ async def test_the_mapping_is_learnt_for_other_architectures(kind, tmp_path):
 
 
 async def test_the_mapping_is_learnt_for_two_tensor_parallel_ranks(tiny_model, tmp_path):
-    with server(tiny_model, tmp_path, "--tp-size 2", environment={"SGLANG_CPU_OMP_THREADS_BIND": "0|0"}) as launched:
+    no_gpu = {"SGLANG_CPU_OMP_THREADS_BIND": "0|0", "SGLANG_NCCL_SO_PATH": str(tmp_path / "no-nccl")}
+    with server(tiny_model, tmp_path, "--tp-size 2 --disable-custom-all-reduce", environment=no_gpu) as launched:
         async with attached(launched, tiny_model, tmp_path) as rig:
             first, second = await assert_in_place_equals_a_reload(rig, ranks=2)
     assert first != second
