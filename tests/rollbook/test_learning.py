@@ -7,9 +7,9 @@ import pytest
 
 import rollbook
 from tests.support.commands import assert_clean, command
+from tests.support.runs import write_jsonl
 
 ROOT = Path(__file__).parents[2]
-GSM8K = ROOT.parent / "shared/data/gsm8k_test.jsonl"
 
 
 def test_the_demo_learns_to_add(tmp_path):
@@ -23,7 +23,9 @@ def test_the_demo_learns_to_add(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not GSM8K.exists(), reason="the GSM8K test split is not beside the checkout")
 def test_the_gsm8k_example_trains_two_steps(tmp_path):
-    command(tmp_path, "train", ROOT / "examples/gsm8k.toml", "--set", f"prompts.path={GSM8K}", environment=os.environ)
+    question = "Ada has {} jars of 12 beads. How many beads has she?"
+    rows = [{"question": question.format(n), "answer": f"{n} * 12 = {12 * n}\n#### {12 * n}"} for n in range(2, 12)]
+    prompts = write_jsonl(tmp_path / "problems.jsonl", rows)
+    command(tmp_path, "train", ROOT / "examples/gsm8k.toml", "--set", f"prompts.path={prompts}", environment=os.environ)
     assert_clean(tmp_path / "runs/gsm8k", trained=8)
