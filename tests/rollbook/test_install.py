@@ -44,6 +44,6 @@ def test_the_demo_runs_beside_a_user_s_own_modules(tmp_path, source):
     for name in ("pipeline", "schemas", "infra", "consumers", "producers", "torch"):
         (home / f"{name}.py").write_text("raise SystemExit('a module of the user was imported')")
     output = command(home, "demo", *sets({"train.steps": 1}), program=[environment / "bin/rollbook"])
-    assert "4 trained" in output
-    assert_clean(home / "runs/demo", trained=4)
+    assert "12 trained" in output
+    assert_clean(home / "runs/demo", trained=12)
     shutil.rmtree(environment)

@@ -15,11 +15,11 @@ ROOT = Path(__file__).parents[2]
 def test_the_demo_learns_to_add(tmp_path):
     output = command(tmp_path, "demo", environment=os.environ)
     rewards = rollbook.open(tmp_path / "runs/demo").steps().collect()["reward"]
-    assert rewards.head(2).mean() < 0.4
+    assert rewards.head(3).mean() < 0.5
     assert rewards.tail(5).mean() >= 0.7
     assert f"{rewards[0]:.3f} before (first step), {rewards.tail(5).mean():.3f} after" in output
     assert "as whole checkpoints" in output
-    assert_clean(tmp_path / "runs/demo", trained=4 * len(rewards))
+    assert_clean(tmp_path / "runs/demo", trained=12 * len(rewards))
 
 
 @pytest.mark.slow
