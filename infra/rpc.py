@@ -1,7 +1,8 @@
 """An interface of async methods, served and called over HTTP.
 
 `POST /METHOD` takes the arguments as a MessagePack map and answers with the result. A method that yields answers
-with length-prefixed frames, and an empty frame at the end. Types come from the interface's annotations.
+with length-prefixed frames, then an empty one, then its own status and error text, since the HTTP status has gone by
+the time it fails. Types come from the interface's annotations.
 """
 
 import asyncio
@@ -22,7 +23,8 @@ from msgspec import Struct, msgpack
 from rollbook.schemas.errors import DamagedError, FencedError, InputError, UnavailableError, describe
 
 MAX_BODY_BYTES = 64 << 20
-_ERRORS = {400: InputError, 409: FencedError, 413: InputError, 422: DamagedError}
+_ERRORS = {400: InputError, 409: FencedError, 413: InputError, 422: DamagedError, 503: UnavailableError}
+_PASSED_ON = (InputError, FencedError, DamagedError, UnavailableError)
 _ANSWER_SECONDS = 30.0  # allowed on top of the time that a call asks to `wait`
 log = logging.getLogger(__name__)
 
@@ -69,13 +71,12 @@ async def serve(interface: type, target: object) -> AsyncIterator[Endpoint]:
             arguments = msgspec.structs.asdict(methods[name].arguments.decode(await request.read()))
         except msgspec.DecodeError as error:
             return web.Response(status=400, text=f"bad request to {name}: {error}")
+        if methods[name].streams:
+            return await _stream(request, handlers[name](**arguments))
         try:
-            if methods[name].streams:
-                return await _stream(request, handlers[name](**arguments))
             return web.Response(body=msgpack.encode(await handlers[name](**arguments)))
-        except (InputError, FencedError, DamagedError, UnavailableError) as error:
-            status = next((code for code, kind in _ERRORS.items() if isinstance(error, kind)), 503)
-            return web.Response(status=status, text=describe(error))
+        except _PASSED_ON as error:
+            return web.Response(status=_status(error), text=describe(error))
 
     application = web.Application(client_max_size=MAX_BODY_BYTES)
     application.router.add_post("/{method}", handle)
@@ -88,16 +89,22 @@ async def serve(interface: type, target: object) -> AsyncIterator[Endpoint]:
         await runner.cleanup()
 
 
+def _status(error: Exception) -> int:
+    return next(code for code, kind in _ERRORS.items() if isinstance(error, kind))
+
+
 async def _stream(request: web.Request, items: AsyncGenerator[Any, None]) -> web.StreamResponse:
-    response = web.StreamResponse()
+    response, ending = web.StreamResponse(), (200, "")
     try:
-        async with aclosing(items):
-            async for item in items:
-                await response.prepare(request)  # only now, so that an earlier error can set the status
-                frame = msgpack.encode(item)
-                await response.write(len(frame).to_bytes(4) + frame)
         await response.prepare(request)
-        await response.write(bytes(4))
+        try:
+            async with aclosing(items):
+                async for item in items:
+                    frame = msgpack.encode(item)
+                    await response.write(len(frame).to_bytes(4) + frame)
+        except _PASSED_ON as error:
+            ending = _status(error), describe(error)
+        await response.write(bytes(4) + msgpack.encode(ending))
     except ConnectionError:
         log.debug("a caller hung up in mid-stream")
     return response
@@ -148,6 +155,16 @@ class _Caller:
         async with self._post(path, arguments, None) as response:
             while size := int.from_bytes(await response.content.readexactly(4)):
                 yield method.result.decode(await response.content.readexactly(size))
+            self._check(*msgpack.decode(await response.content.read()))
+
+    def _check(self, status: int, text: str) -> None:
+        if status != 200:
+            self._endpoint = None
+            raise (
+                _ERRORS[status](text)
+                if status in _ERRORS
+                else UnavailableError(f"{self._name} answered {status}: {text}")
+            )
 
     @asynccontextmanager
     async def _post(
@@ -163,11 +180,8 @@ class _Caller:
                 asyncio.timeout(seconds),
                 self._session.post(f"{endpoint.url}/{path}", data=body, headers=headers) as response,
             ):
-                if response.status in _ERRORS:
-                    raise _ERRORS[response.status](await response.text())
                 if response.status != 200:
-                    self._endpoint = None
-                    raise UnavailableError(f"{self._name} answered {response.status}: {(await response.text())[:500]}")
+                    self._check(response.status, (await response.text())[:1000])
                 yield response
         except (aiohttp.ClientError, asyncio.IncompleteReadError, TimeoutError) as error:
             self._endpoint = None

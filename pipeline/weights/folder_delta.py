@@ -34,8 +34,8 @@ def make(old: Path, new: Path, path: Path, progress: Progress, threads: int | No
     if path.exists() and not folders.is_delta(path) and (not path.is_file() or path.stat().st_size):
         raise InputError(f"{path} exists and is not a delta; choose another name")
     before, after = folders.shards(old), folders.shards(new)
-    if nested := [name for name in after if not _is_plain(name)]:
-        raise InputError(f"the shard {nested[0]} is not directly in {new}; move it there and update the index")
+    if odd := [name for name in after if not _is_shard(name)]:
+        raise InputError(f"the shard {odd[0]} must be a .safetensors file directly in {new}; change it and the index")
     weights = folders.merge(after)
     made = delta.encode(
         folders.merge(before),
@@ -103,7 +103,7 @@ def _layout(
     by_name = {spec.name: spec for spec in specs}
     if sorted(tensor for names in shards.values() for tensor in names) != sorted(by_name):
         raise container.malformed(name, "its shards do not hold each tensor once")
-    if not all(map(_is_plain, [*shards, *changes.files])) or shards.keys() & changes.files.keys():
+    if not all(map(_is_shard, shards)) or not all(_is_plain(file) and not _is_shard(file) for file in changes.files):
         raise InputError(f"{name} would write outside its folder, or write one file twice")
     metadata = {file: shard.metadata for file, shard in before.items()} | changes.metadata
     return {file: ([by_name[tensor] for tensor in names], metadata.get(file, {})) for file, names in shards.items()}
@@ -141,6 +141,10 @@ def _names(shards: dict[str, Shard]) -> dict[str, list[str]]:
 
 def _is_plain(name: str) -> bool:
     return name[:1] not in ("", ".") and "/" not in name and "\0" not in name
+
+
+def _is_shard(name: str) -> bool:
+    return _is_plain(name) and name.endswith(".safetensors")
 
 
 def _left_out(folder: Path, shards: dict[str, Shard]) -> list[str]:

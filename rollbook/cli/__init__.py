@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -21,6 +23,9 @@ app.add_typer(delta.app, name="delta")
 
 
 def main() -> None:
+    # Torch and transformers make so many objects that the collector's defaults cost seconds at start and at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="rollbook")
     except (RollbookError, OSError) as error:

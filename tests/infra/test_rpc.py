@@ -17,10 +17,12 @@ class Counter:
             raise FencedError("too low")
         return a + b
 
-    async def count(self, to: int) -> AsyncGenerator[int, None]:
+    async def count(self, to: int, fail_at: int = 5) -> AsyncGenerator[int, None]:
         try:
             for number in range(to):
                 yield number
+                if number == fail_at:
+                    raise UnavailableError("too high")
                 await asyncio.sleep(0.001)
         finally:
             self.closed = True
@@ -37,6 +39,15 @@ async def test_calls_streams_and_errors_cross_the_wire():
             await remote.add("one")
 
 
+async def test_an_error_in_mid_stream_follows_what_came_before_it():
+    numbers = []
+    async with rpc.serve(Counter, Counter()) as endpoint, rpc.connect(Counter, "it", lambda: endpoint, 0) as remote:
+        with pytest.raises(UnavailableError, match=r"^too high$"):
+            async for number in remote.count(9):
+                numbers.append(number)
+    assert numbers == [0, 1, 2, 3, 4, 5]
+
+
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer guess"}, {"Authorization": "Bearer \xe9"}])
 async def test_a_call_without_the_token_is_refused(headers):
     async with rpc.serve(Counter, Counter()) as endpoint, aiohttp.ClientSession() as session:
@@ -46,7 +57,7 @@ async def test_a_call_without_the_token_is_refused(headers):
 async def test_closing_a_stream_cancels_it_on_the_server():
     target = Counter()
     async with rpc.serve(Counter, target) as endpoint, rpc.connect(Counter, "it", lambda: endpoint, 0) as remote:
-        stream = remote.count(10**6)
+        stream = remote.count(10**6, fail_at=-1)
         await anext(stream)
         await stream.aclose()
         async with asyncio.timeout(5):

@@ -20,7 +20,7 @@ SEED = int(os.environ.get("KILL_SEED", 0))
 UNCHANGING = pl.exclude("fate", "step", "lag")
 
 
-@pytest.mark.parametrize("staleness", [0, 2])
+@pytest.mark.parametrize("staleness", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_run_survives_the_death_of_each_role_and_of_all(project, staleness):
     rng, steps = random.Random(f"{SEED}/{staleness}"), 120
     settings = {"train.steps": steps, "train.max_staleness": staleness, "train.checkpoint_every": 7}

@@ -150,6 +150,7 @@ def test_a_live_run_has_one_owner_and_a_signal_stops_it_cleanly(finished, number
     assert_clean(finished / RUN, trained=2 * status.step)
 
 
+@pytest.mark.slow
 def test_a_reward_that_always_fails_stops_the_run_and_its_tasks_can_be_retried(project):
     working = (project / "scoring.py").read_text()
     (project / "scoring.py").write_text("def score(response): raise KeyError('\\x1b[31m' + 'gold')")

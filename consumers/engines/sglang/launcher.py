@@ -39,7 +39,7 @@ class Launched(NamedTuple):
     def last_words(self) -> str:
         lines = last_lines(self.log)
         errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception): |.*: error: ", line)]
-        return f"{(errors or lines or ['it said nothing'])[-1][:500]} (see {self.log})"
+        return f"{errors[-1][:500] if errors else 'it gave no error'} (see {self.log})"
 
 
 def python_of(config: Config) -> str:
