@@ -87,7 +87,7 @@ def _differences(old: Path, before: dict[str, Shard], new: Path, after: dict[str
 
 
 def _inferred(before: dict[str, Shard], specs: tuple[Spec, ...]) -> FolderChanges:
-    """For a delta that was not made from folders: the old shards, or one file if they no longer fit."""
+    """For a delta that was not made from folders: the old shards, or one file if the tensors differ."""
     names = [spec.name for spec in specs]
     if set(names) == folders.merge(before).keys():
         return FolderChanges()

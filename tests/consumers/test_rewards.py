@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from rollbook.schemas.config import RewardConfig
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.records import Prompt
 
-SOLUTIONS = Path(__file__).parents[3] / "shared/data/gsm8k_model_solutions_slice.jsonl"
+SOLUTIONS = os.environ.get("GSM8K_SOLUTIONS")
 USER_CODE = """
 import os, signal
 
@@ -75,9 +76,9 @@ def test_a_useless_label_is_an_error_and_not_a_zero(label):
         math("1", label)
 
 
-@pytest.mark.skipif(not SOLUTIONS.exists(), reason="the GSM8K model solutions are not beside the checkout")
+@pytest.mark.skipif(not SOLUTIONS, reason="set GSM8K_SOLUTIONS to GSM8K's example_model_solutions.jsonl")
 def test_the_maths_reward_agrees_with_the_published_gsm8k_grades():
-    rows = [json.loads(line) for line in SOLUTIONS.read_text().splitlines()]
+    rows = [json.loads(line) for line in Path(SOLUTIONS).read_text().splitlines()]
     graded = [(row["ground_truth"], it) for row in rows for it in row.values() if isinstance(it, dict)]
     assert len(graded) > 1000
     assert [it["solution"] for label, it in graded if math(it["solution"], label) != it["is_correct"]] == []

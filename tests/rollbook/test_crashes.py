@@ -76,3 +76,12 @@ def test_a_role_that_keeps_dying_ends_the_run(finished):
             engine.kill()
             all_gone([engine])
         assert "error: engine-1 died 2 times in a row: it got SIGKILL" in training.finish(2)
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_without_an_engine_that_keeps_dying_if_it_has_another(finished):
+    settings = {"train.steps": 9, "supervisor.max_restarts": 0, "engine.count": 2}
+    with Background(finished, "train", "config.toml", *sets(settings)) as training:
+        training.role("engine-2").kill()
+        assert "Going on without engine-2" in training.finish()
+    assert_clean(finished / "runs/config", trained=18)

@@ -17,7 +17,6 @@ from rollbook.schemas.errors import InputError, UnavailableError, describe
 from rollbook.schemas.records import FinishReason, Version
 
 API_KEY, ADMIN_KEY = "ROLLBOOK_SGLANG_API_KEY", "ROLLBOOK_SGLANG_ADMIN_KEY"  # environment variables
-HANDLER = "rollbook-1"  # the plugin's name for itself, if it reads the payloads and files of this release
 _ANSWER_SECONDS = 30.0
 _FINISHES: dict[str, FinishReason] = {"stop": "stop", "length": "length"}
 
@@ -98,7 +97,7 @@ class Client:
         have = 0
         async with self._request("POST", "generate", body, None, admin=False) as response:
             async for meta in _events(response):
-                if meta.weight_version != label(version):
+                if meta.completion_tokens > have and meta.weight_version != label(version):
                     raise UnavailableError(self._changed(meta.weight_version))
                 yield _piece(draw.index, meta, meta.completion_tokens - have, version)
                 have = max(have, meta.completion_tokens)

@@ -113,7 +113,16 @@ def _environment(config: Config, private: Path, gpus: Sequence[int]) -> dict[str
     }
     if config.engine.device == "cpu":
         environment |= {"OMP_NUM_THREADS": str(config.engine.threads or 1), "TORCHDYNAMO_DISABLE": "1"}
-    return environment | ({"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))} if gpus else {})
+    return environment | ({"CUDA_VISIBLE_DEVICES": _visible(gpus)} if gpus else {})
+
+
+def _visible(gpus: Sequence[int]) -> str:
+    """GPUs are numbered as torch numbers them in this process, which may have been given only some."""
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = list(map(str, range(max(gpus) + 1))) if given is None else given.replace(",", " ").split()
+    if max(gpus) >= len(names):
+        raise InputError(f"there is no GPU {max(gpus)}: CUDA_VISIBLE_DEVICES names {len(names)}, numbered from 0")
+    return ",".join(names[gpu] for gpu in gpus)
 
 
 def _offer_plugin(private: Path) -> str:

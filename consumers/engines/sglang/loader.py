@@ -7,8 +7,9 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from rollbook.consumers.engines.sglang.client import HANDLER, Client, RefusedError, label
+from rollbook.consumers.engines.sglang.client import Client, RefusedError, label
 from rollbook.consumers.engines.sglang.mapping import RankMapping
+from rollbook.consumers.engines.sglang.protocol import HANDLER
 from rollbook.consumers.engines.sglang.staging import Stager
 from rollbook.schemas.config import SglangConfig
 from rollbook.schemas.records import Version

@@ -7,26 +7,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from msgspec import Struct
 from numpy.typing import NDArray
 
+from rollbook.consumers.engines.sglang.protocol import Copy, Mapped
 from rollbook.pipeline.weights.mirror import Change
 from rollbook.pipeline.weights.tensors import Tensor
 
 Places = NDArray[np.int64]
 _STREAMS = 64
-
-
-class Copy(Struct, array_like=True):
-    """As the plugin's probe records it."""
-
-    source: str
-    parameter: str
-    shape: tuple[int, ...]
-    source_offset: int
-    source_strides: tuple[int, ...]
-    offset: int
-    strides: tuple[int, ...]
 
 
 class _Axis(NamedTuple):
@@ -37,7 +25,7 @@ class _Axis(NamedTuple):
 
 class RankMapping:
     def __init__(self, data: bytes) -> None:
-        copies, whole = msgspec.json.decode(data, type=tuple[list[Copy], list[str]])
+        copies, whole = msgspec.json.decode(data, type=Mapped)
         self.whole = set(whole)
         self._copies: dict[str, list[tuple[Copy, list[_Axis]]]] = defaultdict(list)
         for copy in copies:

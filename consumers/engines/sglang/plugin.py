@@ -17,9 +17,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from rollbook.consumers.engines.sglang import probe
+from rollbook.consumers.engines.sglang.protocol import HANDLER
 from rollbook.pipeline.weights import workers
 
-HANDLER = "rollbook-1"  # the number is that of the payloads and files
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

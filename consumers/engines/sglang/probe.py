@@ -6,35 +6,20 @@ does anything else with one has no exact mapping.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from rollbook.consumers.engines.sglang.protocol import Copy, Mapped
+
 aten = torch.ops.aten
 
 
 class InexactError(Exception):
     """The model's parameters are not plain copies of parts of the checkpoint."""
-
-
-class Copy(NamedTuple):
-    """Equal blocks of a checkpoint tensor and of a parameter. Offsets and strides count elements."""
-
-    source: str
-    parameter: str
-    shape: tuple[int, ...]
-    source_offset: int
-    source_strides: tuple[int, ...]
-    offset: int
-    strides: tuple[int, ...]
-
-
-class Mapped(NamedTuple):
-    copies: list[Copy]
-    whole: list[str]  # tensors that the loader derives more from, so that a change must go through it
 
 
 def targets(model: torch.nn.Module) -> dict[str, torch.Tensor]:

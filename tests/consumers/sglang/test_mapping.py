@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollbook.consumers.engines.sglang import client, plugin
+from rollbook.consumers.engines.sglang import plugin
 from rollbook.consumers.engines.sglang.mapping import RankMapping
 from rollbook.consumers.engines.sglang.probe import InexactError
 from rollbook.consumers.engines.sglang.staging import Stager
@@ -106,7 +106,3 @@ def test_weights_that_are_repacked_after_loading_have_no_mapping(engine):
     model.weight.data = model.weight.flip(0)
     with pytest.raises(InexactError, match="repacked"):
         engine.call(model, action="learn")
-
-
-def test_the_plugin_and_its_client_agree_on_its_name():
-    assert plugin.HANDLER == client.HANDLER
