@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 Job = TypeVar("Job")
@@ -55,4 +56,5 @@ def _stay_on(core: int) -> None:
     A thread on a busy core just takes fewer jobs.
     """
     if sys.platform == "linux":
-        os.sched_setaffinity(0, [core])
+        with suppress(OSError):  # a container may forbid it, or have just lost the core
+            os.sched_setaffinity(0, [core])
