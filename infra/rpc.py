@@ -24,7 +24,7 @@ from rollbook.schemas.errors import DamagedError, FencedError, InputError, Unava
 
 MAX_BODY_BYTES = 64 << 20
 _ERRORS = {400: InputError, 409: FencedError, 413: InputError, 422: DamagedError, 503: UnavailableError}
-_PASSED_ON = (InputError, FencedError, DamagedError, UnavailableError)
+_PASSED_ON = tuple(_ERRORS.values())
 _ANSWER_SECONDS = 30.0  # allowed on top of the time that a call asks to `wait`
 log = logging.getLogger(__name__)
 

@@ -109,10 +109,10 @@ class Gateway(Service):
                     self._heard = time.monotonic()
                     tokens += piece.tokens
                     routed = len(request.prompt) + len(tokens) - 1 if piece.experts else routed
-                    if len(tokens) >= limit and not piece.finish_reason:  # aborted at its very last token
-                        piece = replace(piece, finish_reason="stop" if tokens[-1] in request.stop_tokens else "length")
-                    elif piece.tokens and tokens[-1] in request.stop_tokens:
+                    if piece.tokens and tokens[-1] in request.stop_tokens:
                         piece = replace(piece, finish_reason="stop")
+                    elif len(tokens) >= limit and not piece.finish_reason:  # aborted at its very last token
+                        piece = replace(piece, finish_reason="length")
                     if not ended and (piece.tokens or piece.experts or piece.finish_reason or piece.error):
                         outlet.put_nowait(piece)
                         self.reassure()
