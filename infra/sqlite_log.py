@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ _PAGE_RECORDS = 32
 
 class SqliteLog:
     def __init__(self, path: Path, *, write: bool = False) -> None:
-        self._path = path
+        self._path, self.name = path, str(path)
         if not path.is_file():
             raise DamagedError(f"{path} is missing")
         self._lock = lock(path.with_suffix(".lock"), f"another coordinator is writing to {path}") if write else None
@@ -44,6 +44,14 @@ class SqliteLog:
             raise UnavailableError(f"cannot write to {self._path}: {error}") from None
         assert offset is not None
         return offset
+
+    def extend(self, records: Iterable[bytes]) -> None:
+        """Append many records with one sync."""
+        assert self._writer, "the log was opened for reading"
+        with self._writer:
+            self._writer.execute("BEGIN")
+            for record in records:
+                self.append(record)
 
     def read(self, offset: int) -> Iterator[tuple[int, bytes]]:
         while True:

@@ -1,48 +1,115 @@
-"""Named files under one folder. A file appears whole and synced, or not at all."""
+"""The interface to a run's files, and its implementation on a local or shared file system."""
 
 import mmap
 import os
 import secrets
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple, Protocol
 
 from rollbook.schemas.errors import DamagedError, InputError
 
 _STAGED = ".staged"
 _MAP_BYTES = 1 << 18  # reading a smaller file is quicker than mapping it, and holds no descriptor
+Parts = Iterable[bytes | memoryview]
+
+
+class File(NamedTuple):
+    name: str
+    size: int
+    modified: float
+
+
+class Store(Protocol):
+    """Named files. A file appears whole and durable, or not at all. Any thread may call."""
+
+    location: str
+
+    def put(self, name: str, parts: Parts, *, private: bool = False, exclusive: bool = False) -> int:
+        """Write a file from its parts and return its size. If `exclusive`, a name in use raises `FileExistsError`."""
+
+    def get(self, name: str) -> memoryview:
+        """A file's bytes, which stay readable if it is deleted. A missing file raises `MissingError`."""
+
+    def files(self, folder: str) -> list[File]:
+        """All below a folder, by name."""
+
+    def delete(self, name: str) -> None:
+        """It need not exist."""
+
+    def adopt(self, source: "Store", name: str) -> None:
+        """Take another store's file, without copying its bytes where that can be done. Either may delete it later."""
+
+    def sweep(self, folder: str, older_than: float = 0) -> None:
+        """Delete what killed writers left half written. With no age, only the folder's one writer may call this."""
+
+
+class MissingError(DamagedError):
+    """There is no such file."""
+
+
+def names(store: Store, folder: str) -> list[str]:
+    return [file.name for file in store.files(folder)]
+
+
+def checked_name(name: str, location: str) -> str:
+    if name.startswith("/") or ".." in PurePosixPath(name).parts:
+        raise InputError(f"{name} lies outside {location}")
+    return name
 
 
 class FileStore:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    """Implements `Store`."""
 
-    def put(self, name: str, parts: Iterable[bytes | memoryview], *, private: bool = False) -> int:
-        """Write a file from its parts and return its size."""
-        with self.staging(name, private=private) as staged, staged.open("wb") as file:
+    def __init__(self, root: Path) -> None:
+        self.root, self.location = root, str(root)
+
+    def put(self, name: str, parts: Parts, *, private: bool = False, exclusive: bool = False) -> int:
+        with self.staging(name, private=private, exclusive=exclusive) as staged, staged.open("wb") as file:
             file.writelines(parts)
             return file.tell()
 
     def get(self, name: str) -> memoryview:
-        """A file's bytes. They stay readable if it is deleted."""
         try:
             return map_file(self._path(name))
-        except FileNotFoundError:
-            raise DamagedError(f"{name} is missing from {self.root}") from None
+        except (FileNotFoundError, NotADirectoryError):
+            raise MissingError(f"{name} is missing from {self.root}") from None
 
-    def names(self, folder: str) -> list[str]:
-        return sorted(f"{folder}/{path.name}" for path in self._path(folder).glob("[!.]*"))
+    def files(self, folder: str) -> list[File]:
+        found: list[File] = []
+        with suppress(FileNotFoundError), os.scandir(self._path(folder)) as entries:
+            for entry in entries:
+                name = f"{folder}/{entry.name}".removeprefix("/")
+                with suppress(FileNotFoundError):
+                    if entry.is_dir():
+                        found += self.files(name)
+                    elif not entry.name.startswith("."):
+                        found.append(File(name, entry.stat().st_size, entry.stat().st_mtime))
+        return sorted(found)
 
     def delete(self, name: str) -> None:
         self._path(name).unlink(missing_ok=True)
 
-    def sweep(self, folder: str) -> None:
-        """Delete what killed writers left half written. Only the folder's one writer may call this."""
+    def adopt(self, source: Store, name: str) -> None:
+        """A hard link is safe to share, since a file is never written again under its name."""
+        if isinstance(source, FileStore):
+            _make_folder(self._path(name).parent)
+            with suppress(OSError):  # it is on another file system, or belongs to someone else
+                self._path(name).hardlink_to(source._path(name))
+                sync_folder(self._path(name).parent)
+                return
+        self.put(name, [source.get(name)])
+
+    def sweep(self, folder: str, older_than: float = 0) -> None:
         for path in self._path(folder).glob(f".*{_STAGED}"):
-            path.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                if not older_than or time.time() - path.stat().st_mtime > older_than:
+                    path.unlink()
 
     @contextmanager
-    def staging(self, name: str, *, private: bool = False) -> Iterator[Path]:
+    def staging(self, name: str, *, private: bool = False, exclusive: bool = False) -> Iterator[Path]:
         """An empty hidden file, which becomes `name` if the block ends without an error."""
         path = self._path(name)
         _make_folder(path.parent)
@@ -51,7 +118,11 @@ class FileStore:
         try:
             yield staged
             os.fsync(descriptor)
-            staged.replace(path)
+            if exclusive:
+                path.hardlink_to(staged)
+                staged.unlink()
+            else:
+                staged.replace(path)
         except BaseException:
             staged.unlink(missing_ok=True)
             raise
@@ -60,9 +131,7 @@ class FileStore:
         sync_folder(path.parent)
 
     def _path(self, name: str) -> Path:
-        if name.startswith("/") or ".." in PurePosixPath(name).parts:
-            raise InputError(f"{name} lies outside {self.root}")
-        return self.root / name
+        return self.root / checked_name(name, self.location)
 
 
 def map_file(path: Path) -> memoryview:

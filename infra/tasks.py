@@ -1,8 +1,12 @@
-"""Coroutines that stand or fall together."""
+"""Work that can be given up: coroutines that stand or fall together, and blocking calls."""
 
 import asyncio
-from collections.abc import Awaitable
-from typing import Any
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 async def race(*work: Awaitable[Any]) -> None:
@@ -17,3 +21,18 @@ async def race(*work: Awaitable[Any]) -> None:
     for task in tasks:
         if task in done:
             task.result()
+
+
+async def abandonable(function: Callable[..., T], *arguments: Any) -> T:
+    """Run a blocking call in a thread that neither a cancellation nor the process's exit waits for."""
+    future: Future[T] = Future()
+
+    def call() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return await asyncio.wrap_future(future)

@@ -62,6 +62,9 @@ class Accounts:
                 self._accepted(event)
             case e.Dropped(task, reason):
                 self._move(task, "ready", "stale", reason)
+            case e.Withdrawn(tasks, reason):
+                for task in tasks:
+                    self._move(task, "pending", "filtered", reason)
             case e.Batched():
                 self._batched(event)
             case e.Published(version):

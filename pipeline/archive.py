@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 from polars.io.plugins import register_io_source
 
-from rollbook.infra.store import FileStore
+from rollbook.infra.store import Store
 from rollbook.pipeline import packs
 from rollbook.pipeline.accounts import Account, Accounts
 from rollbook.schemas.records import Version
@@ -75,12 +75,12 @@ def steps(versions: Sequence[Version]) -> pl.LazyFrame:
     return pl.LazyFrame(list(rows.values()), schema=_STEPS)
 
 
-def samples(store: FileStore, accounts: Accounts) -> pl.LazyFrame:
+def samples(store: Store, accounts: Accounts) -> pl.LazyFrame:
     return register_io_source(partial(_scan, store, accounts.accepted), schema=SAMPLES)
 
 
 def _scan(
-    store: FileStore,
+    store: Store,
     accepted: list[Account],
     columns: list[str] | None,
     predicate: pl.Expr | None,
@@ -113,7 +113,7 @@ def _chunks(accepted: list[Account]) -> Iterator[list[Account]]:
         yield chunk
 
 
-def _read(store: FileStore, chunk: list[Account], columns: list[str]) -> pl.DataFrame:
+def _read(store: Store, chunk: list[Account], columns: list[str]) -> pl.DataFrame:
     groups = packs.gather(store, [account.group for account in chunk if account.group])
     nested = groups.column("samples")
     fields, owners = nested.flatten(), nested.value_parent_indices()

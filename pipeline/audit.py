@@ -8,7 +8,7 @@ import xxhash
 from msgspec import Struct
 
 from rollbook.infra.log import Log
-from rollbook.infra.store import FileStore
+from rollbook.infra.store import Store
 from rollbook.pipeline import checkpoints, journal, packs, snapshots
 from rollbook.pipeline.accounts import Account, Accounts
 from rollbook.pipeline.weights import chain, delta
@@ -23,7 +23,7 @@ class Audit(Struct, frozen=True):
     problems: list[str]
 
 
-def audit(log: Log, store: FileStore, samples: int) -> Audit:
+def audit(log: Log, store: Store, samples: int) -> Audit:
     """Audit a live or stopped run whose groups have `samples` samples."""
     # Read before the journal, which on a live run is then at least as far on as they are.
     saved_steps, reach = checkpoints.steps(store), snapshots.reach(store)
@@ -41,7 +41,7 @@ def audit(log: Log, store: FileStore, samples: int) -> Audit:
     return Audit(len(accounts.tasks), accounts.fates(), problems)
 
 
-def _replay(log: Log, store: FileStore, accounts: Accounts) -> None:
+def _replay(log: Log, store: Store, accounts: Accounts) -> None:
     """Fill the accounts, and hold the coordinator's own counts against them."""
     state, start = snapshots.load(store, log)
     for entry in journal.read(log):
@@ -53,7 +53,7 @@ def _replay(log: Log, store: FileStore, accounts: Accounts) -> None:
         raise DamagedError(f"the coordinator counts {state.fates()}, and the journal {accounts.fates()}")
 
 
-def _check_packs(store: FileStore, accounts: Accounts, samples: int) -> Iterator[str]:
+def _check_packs(store: Store, accounts: Accounts, samples: int) -> Iterator[str]:
     by_pack = defaultdict(list)
     for account in accounts.accepted:
         assert account.group
@@ -91,7 +91,7 @@ def _group_fault(
     return None
 
 
-def _check_passing_files(log: Log, store: FileStore, accounts: Accounts, saved_steps: list[int]) -> list[str]:
+def _check_passing_files(log: Log, store: Store, accounts: Accounts, saved_steps: list[int]) -> list[str]:
     """Partials, versions and checkpoints. A live run deletes these, so a fault counts only if the file is still due."""
     partials = {(a.group.pack, a.group.hash) for a in accounts.tasks.values() if a.group and a.sequence is None}
     bad_partials = {name: _failure(partial(packs.load, store, name, hash)) for name, hash in partials}
@@ -117,7 +117,7 @@ def _check_passing_files(log: Log, store: FileStore, accounts: Accounts, saved_s
     ]
 
 
-def _check_version(store: FileStore, before: Version | None, version: Version) -> None:
+def _check_version(store: Store, before: Version | None, version: Version) -> None:
     if version.anchor:
         chain.read_anchor(store, version)
     if version.delta:

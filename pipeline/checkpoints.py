@@ -5,7 +5,7 @@ import logging
 import msgspec
 import numpy as np
 
-from rollbook.infra.store import FileStore
+from rollbook.infra.store import Store, names
 from rollbook.pipeline.weights import hashing, tensors
 from rollbook.pipeline.weights.tensors import Tensor, Weights
 from rollbook.schemas.errors import DamagedError, InputError
@@ -22,12 +22,12 @@ def name_of(step: int) -> str:
     return f"{_FOLDER}/{step:06d}.safetensors"
 
 
-def steps(store: FileStore) -> list[int]:
-    stems = (name.removeprefix(f"{_FOLDER}/").removesuffix(".safetensors") for name in store.names(_FOLDER))
+def steps(store: Store) -> list[int]:
+    stems = (name.removeprefix(f"{_FOLDER}/").removesuffix(".safetensors") for name in names(store, _FOLDER))
     return sorted(int(stem) for stem in stems if stem.isdecimal())
 
 
-def write(store: FileStore, state: Weights, cursor: Cursor, keep: int) -> None:
+def write(store: Store, state: Weights, cursor: Cursor, keep: int) -> None:
     """Save a checkpoint, and only then delete those beyond the newest `keep`."""
     place = np.frombuffer(msgspec.json.encode(cursor), np.uint8)
     state = {**state, _CURSOR: Tensor("U8", place.shape, place)}
@@ -37,7 +37,7 @@ def write(store: FileStore, state: Weights, cursor: Cursor, keep: int) -> None:
         store.delete(name_of(step))
 
 
-def read(store: FileStore, step: int) -> tuple[dict[str, Tensor], Cursor]:
+def read(store: Store, step: int) -> tuple[dict[str, Tensor], Cursor]:
     name = name_of(step)
     state, metadata = tensors.parse(store.get(name), name)
     if metadata.get(_FORMAT_KEY, FORMAT) != FORMAT:
@@ -47,7 +47,7 @@ def read(store: FileStore, step: int) -> tuple[dict[str, Tensor], Cursor]:
     return state, msgspec.json.decode(state.pop(_CURSOR).data.data, type=Cursor)
 
 
-def newest(store: FileStore) -> tuple[dict[str, Tensor], Cursor] | None:
+def newest(store: Store) -> tuple[dict[str, Tensor], Cursor] | None:
     """The last sound checkpoint. Passing over a damaged one loses only time, since every batch is recorded."""
     for step in reversed(steps(store)):
         try:

@@ -1,16 +1,19 @@
-"""Group commit: events change the state at once, and all that wait go to the journal as one record."""
+"""Group commit: events change the state at once, and all that wait go to the journal as one commit."""
 
 import asyncio
 import logging
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from rollbook.infra.log import Log
-from rollbook.infra.store import FileStore
+from rollbook.infra.store import Store
 from rollbook.pipeline import journal, snapshots
-from rollbook.schemas.errors import UnavailableError, describe
+from rollbook.schemas.errors import RollbookError, UnavailableError, describe
 from rollbook.schemas.events import Event, Saved
+from rollbook.schemas.records import Position
 
-SNAPSHOT_BYTES = 1 << 20  # of journal between snapshots, or a snapshot's own size if that is more
+SNAPSHOT_BYTES = 1 << 20  # of events between snapshots, or a snapshot's own size if that is more
+TRUST_SECONDS = 0.5  # for this long after the journal showed no takeover, a reply that commits nothing need not look
 logger = logging.getLogger(__name__)
 
 
@@ -20,19 +23,26 @@ class Committer:
     After a failed commit the two disagree for good, and every later call fails.
     """
 
-    def __init__(self, log: Log, store: FileStore) -> None:
+    def __init__(self, log: Log, store: Store) -> None:
         self._log, self._store = log, store
         self.state, position = snapshots.load(store, log)
         self._unsnapshotted, self._snapshot_size = 0, 0
+        self._confirmed = time.monotonic()
         self._writer = journal.Writer(log, position, self._replay)
         self.position = self._writer.position  # the durable end
         self.failure: BaseException | None = None
-        self._thread = ThreadPoolExecutor(1, "journal")
+        self.commits, self.commit_seconds = 0, 0.0
+        self._began: float | None = None  # of the commit that is being written
+        self._thread, self._tidier = ThreadPoolExecutor(1, "journal"), ThreadPoolExecutor(1, "tidier")
         self._waiting: list[Event] = []
         self._partial_packs = set(self.state.partial_packs)
         self._next: asyncio.Event | None = None  # set when the waiting events have been dealt with
         self._last: asyncio.Event | None = None  # the same for the newest events, waiting or being written
         self._flusher: asyncio.Task[None] | None = None
+
+    @property
+    def stalled_seconds(self) -> float:
+        return 0.0 if self._began is None else time.monotonic() - self._began
 
     def record(self, events: list[Event]) -> None:
         self._check()
@@ -41,21 +51,27 @@ class Committer:
             self._waiting.append(event)
             if isinstance(event, Saved):
                 self._partial_packs.add(event.partial.group.pack)
-        if self._waiting and not self._next:
-            self._next = self._last = asyncio.Event()
-            self._flusher = self._flusher or asyncio.create_task(self._flush())
+        if self._waiting:
+            self._flush_soon()
 
     async def durable(self) -> None:
-        """Wait until everything recorded so far is in the journal."""
+        """Wait until everything recorded so far is in the journal, and this is known to be its writer still."""
+        self._check()
+        if time.monotonic() - self._confirmed > TRUST_SECONDS:
+            self._flush_soon()
         if self._last:
             await self._last.wait()
         self._check()
 
     async def close(self) -> None:
+        """A last snapshot also tells a later reader how long the journal should be."""
         if self._flusher:
             await self._flusher
+        if not self.failure and self._unsnapshotted:
+            self._tidier.submit(self._tidy, snapshots.encode(self.state), self.position, set())
         self.failure = self.failure or UnavailableError("it was closed")
         self._thread.shutdown()
+        await asyncio.to_thread(self._tidier.shutdown)
 
     def _check(self) -> None:
         if self.failure:
@@ -66,6 +82,11 @@ class Committer:
         for event in entry.events:
             self.state.apply(event)
 
+    def _flush_soon(self) -> None:
+        if not self._next:
+            self._next = self._last = asyncio.Event()
+            self._flusher = self._flusher or asyncio.create_task(self._flush())
+
     async def _flush(self) -> None:
         while done := self._next:
             events, self._waiting, self._next = self._waiting, [], None
@@ -75,24 +96,32 @@ class Committer:
             superseded = self._partial_packs.difference(self.state.partial_packs)
             self._partial_packs -= superseded
             try:
-                self._check()
-                self._unsnapshotted += await asyncio.wrap_future(self._thread.submit(self._writer.commit, events))
-                self.position = self._writer.position
+                await self._write(events)
             except Exception as error:
                 self.failure = self.failure or error
             else:
                 if ledger:
                     self._unsnapshotted, self._snapshot_size = 0, len(ledger)
                 if ledger or superseded:
-                    self._thread.submit(self._tidy, ledger, superseded)
+                    self._tidier.submit(self._tidy, ledger, self.position, superseded)
             done.set()
         self._flusher = None
 
-    def _tidy(self, ledger: bytes | None, superseded: set[str]) -> None:
+    async def _write(self, events: list[Event]) -> None:
+        self._check()
+        self._began = began = time.monotonic()
+        if events:
+            self._unsnapshotted += await asyncio.wrap_future(self._thread.submit(self._writer.commit, events))
+            self.commits, self.commit_seconds = self.commits + 1, self.commit_seconds + self.stalled_seconds
+        else:
+            await asyncio.wrap_future(self._thread.submit(self._writer.confirm))
+        self.position, self._confirmed, self._began = self._writer.position, began, None
+
+    def _tidy(self, ledger: bytes | None, position: Position, superseded: set[str]) -> None:
         try:
             for name in superseded:
                 self._store.delete(name)
             if ledger:
-                snapshots.write(self._store, self._log, self._writer.position, ledger)
-        except OSError as error:
+                snapshots.write(self._store, self._log, position, ledger)
+        except (OSError, RollbookError) as error:
             logger.warning("could not write a snapshot or delete an old partial: %s", error)

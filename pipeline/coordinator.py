@@ -6,20 +6,24 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from rollbook.infra.log import Log
-from rollbook.infra.store import FileStore
+from rollbook.infra.store import Store
 from rollbook.pipeline import history, rules
 from rollbook.pipeline.committer import Committer
 from rollbook.pipeline.deadlines import Deadlines
+from rollbook.pipeline.roster import Roster
 from rollbook.pipeline.state import Task
 from rollbook.pipeline.status import summarise
 from rollbook.schemas import events as e
-from rollbook.schemas.errors import InputError
+from rollbook.schemas.errors import InputError, UnavailableError
 from rollbook.schemas.records import (
     Batch,
     Claim,
     Cursor,
     Lease,
+    OldestLease,
     Page,
     Policy,
     Prompt,
@@ -32,12 +36,12 @@ from rollbook.schemas.records import (
 )
 
 T = TypeVar("T")
-_REPORT_SECONDS = 30.0  # a role that has been silent for longer has left
+STALL_SECONDS = 1.0  # a commit that takes longer is what the run is waiting for
 
 
 @asynccontextmanager
 async def coordinate(
-    log: Log, store: FileStore, policy: Policy, clock: Callable[[], float] = time.monotonic
+    log: Log, store: Store, policy: Policy, clock: Callable[[], float] = time.monotonic
 ) -> AsyncIterator["Coordinator"]:
     """Take over the run in `log`, and expire its leases while the block lasts."""
     committer = Committer(log, store)
@@ -54,11 +58,12 @@ class Coordinator:
     """Implements `Queue`, where the methods are described."""
 
     def __init__(self, log: Log, committer: Committer, policy: Policy, clock: Callable[[], float]) -> None:
-        self._log, self._committer, self._policy, self._clock = log, committer, policy, clock
+        self._log, self.committer, self._policy, self._clock = log, committer, policy, clock
         self._state = committer.state
         self._changed = asyncio.Event()
         self._deadlines = Deadlines(policy)
-        self._reports: dict[str, tuple[Report, float]] = {}
+        self._roster = Roster(clock)
+        self._revealed = summarise(self._state, live=True)  # the newest status that is known to be durable
         self._exhausted = False
         self._inherit_leases()
         if policy != self._state.ledger.policy:
@@ -171,7 +176,7 @@ class Coordinator:
             self._record(events)
             for event in events:
                 if isinstance(event, e.Batched):
-                    return Batch(step, event.groups, Cursor(step, self._committer.position))
+                    return Batch(step, event.groups, Cursor(step, self.committer.position))
             return False
 
         found = await self._reply(await self._until(attempt, wait))
@@ -194,11 +199,26 @@ class Coordinator:
         return await self._reply(self._state.ledger.versions if newer else [])
 
     async def report(self, report: Report) -> None:
-        self._reports[report.role] = (report, self._clock())
+        self._roster.hear(report)
+        await self._reply(None)
+
+    async def engines(self) -> list[Report]:
+        return await self._reply([report for report in self._roster.reports() if report.address])
 
     async def status(self) -> Status:
-        roles = [report for report, heard in self._reports.values() if self._clock() - heard < _REPORT_SECONDS]
-        return await self._reply(summarise(self._state, live=True, roles=roles))
+        status = summarise(self._state, live=True)
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                status = self._revealed = await self._reply(status)
+        except TimeoutError:
+            waiting_for = f"{self._log.name}, which has not answered for {self.committer.stalled_seconds:.0f} s"
+            status = replace(self._revealed, stage="journal", waiting_for=waiting_for)
+        oldest = None
+        if found := self._deadlines.oldest(self._clock()):
+            task = self._state.ledger.tasks[found[0].task]
+            oldest = OldestLease(task.id, task.worker.partition("/")[0], round(found[1], 1), round(found[2], 1))
+        last_error = self._roster.last_error() or status.last_error
+        return replace(status, roles=self._roster.reports(), oldest_lease=oldest, last_error=last_error)
 
     def expire(self) -> None:
         """End the leases whose time is up."""
@@ -210,14 +230,15 @@ class Coordinator:
 
     async def _watch(self) -> None:
         tick = min(1.0, self._policy.lease_seconds / 4)
-        while not self._committer.failure:
+        while not self.committer.failure:
             before = time.monotonic()
             await asyncio.sleep(tick)
-            if time.monotonic() - before > tick + self._policy.lease_seconds / 2:
-                self._inherit_leases()  # this process was frozen, so the silence was not the workers'
-            if not self._committer.failure:
+            with suppress(UnavailableError):  # the failure itself is raised below
+                await self.committer.durable()  # which is how an idle coordinator learns that it was replaced
+                if time.monotonic() - before > tick + self._policy.lease_seconds / 2:
+                    self._inherit_leases()  # this process or its journal was stuck, so the silence was not the workers'
                 self.expire()
-        raise self._committer.failure
+        raise self.committer.failure
 
     def _abandon(self, task: Task, reason: str) -> None:
         """A worker has gone. The task is suspected of causing that, unless it had advanced or we were gone too."""
@@ -232,7 +253,7 @@ class Coordinator:
         return [task for tasks in self._state.leased.values() for task in tasks.values()]
 
     def _record(self, events: list[e.Event]) -> None:
-        self._committer.record(events)
+        self.committer.record(events)
         for event in events:
             match event:
                 case e.Accepted(result=result):
@@ -240,14 +261,17 @@ class Coordinator:
                 case e.Leased(claims=claims):
                     for claim in claims:
                         self._deadlines.start(claim, self._clock())
-                case e.Released(claim) | e.Died(claim):
+                case e.Released(claim, spent=False):
                     self._deadlines.end(claim)
+                case e.Released(claim, reason) | e.Died(claim, reason):
+                    self._deadlines.end(claim)
+                    self._roster.note_error(claim.task, reason)
         if events:
             self._changed.set()
             self._changed.clear()
 
     async def _reply(self, value: T) -> T:
-        await self._committer.durable()
+        await self.committer.durable()
         return value
 
     async def _until(self, attempt: Callable[[], T], wait: float) -> T:

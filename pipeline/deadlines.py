@@ -9,6 +9,7 @@ from rollbook.schemas.records import Claim, Policy
 
 
 class _Term(Struct):
+    begun: float
     heard: float
     moved: float
     progress: int | None = None
@@ -27,7 +28,7 @@ class Deadlines:
         self._terms: dict[Claim, _Term] = {}
 
     def start(self, claim: Claim, now: float, *, inherited: bool = False) -> None:
-        self._terms[claim] = _Term(now, now, inherited=inherited)
+        self._terms[claim] = _Term(now, now, now, inherited=inherited)
 
     def renew(self, claim: Claim, progress: int, now: float) -> None:
         term = self._terms[claim]
@@ -40,6 +41,10 @@ class Deadlines:
 
     def inherited(self, claim: Claim) -> bool:
         return self._terms[claim].inherited
+
+    def oldest(self, now: float) -> tuple[Claim, float, float] | None:
+        """The lease that was granted first, with its age and the time since it last got on."""
+        return next(((claim, now - term.begun, now - term.moved) for claim, term in self._terms.items()), None)
 
     def expired(self, now: float) -> Iterator[Expiry]:
         policy = self._policy

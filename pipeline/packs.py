@@ -8,14 +8,14 @@ from itertools import groupby, zip_longest
 import pyarrow as pa
 import xxhash
 
-from rollbook.infra.store import FileStore
+from rollbook.infra.store import Store
 from rollbook.schemas import samples
 from rollbook.schemas.errors import DamagedError, InputError
 from rollbook.schemas.records import GroupRef
 from rollbook.schemas.samples import Group
 
 
-def write(store: FileStore, groups: Sequence[Group], *, finished: bool = True) -> list[GroupRef]:
+def write(store: Store, groups: Sequence[Group], *, finished: bool = True) -> list[GroupRef]:
     """Store the groups durably in one new pack."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, samples.SCHEMA) as writer:
@@ -27,11 +27,11 @@ def write(store: FileStore, groups: Sequence[Group], *, finished: bool = True) -
     return [GroupRef(group.task, name, hash, row, group.tokens, group.since) for row, group in enumerate(groups)]
 
 
-def read(store: FileStore, refs: Sequence[GroupRef]) -> list[Group]:
+def read(store: Store, refs: Sequence[GroupRef]) -> list[Group]:
     return samples.from_arrow(gather(store, refs)) if refs else []
 
 
-def gather(store: FileStore, refs: Sequence[GroupRef]) -> pa.RecordBatch:
+def gather(store: Store, refs: Sequence[GroupRef]) -> pa.RecordBatch:
     """The groups' rows, in the order asked for. Each pack is opened once, and a run of its rows is not copied."""
     opened = {key: load(store, *key) for key in dict.fromkeys((ref.pack, ref.hash) for ref in refs)}
     slices = []
@@ -45,7 +45,7 @@ def gather(store: FileStore, refs: Sequence[GroupRef]) -> pa.RecordBatch:
     return batch
 
 
-def load(store: FileStore, name: str, hash: str) -> pa.RecordBatch:
+def load(store: Store, name: str, hash: str) -> pa.RecordBatch:
     data = store.get(name)
     if xxhash.xxh3_128_hexdigest(data) != hash:
         raise DamagedError(f"{name} does not match its hash")

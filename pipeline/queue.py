@@ -83,4 +83,7 @@ class Queue(Protocol):
     async def report(self, report: Report) -> None:
         """Say what a role is doing, for `status`."""
 
+    async def engines(self) -> list[Report]:
+        """The reports of the engines that are up, each with its address."""
+
     async def status(self) -> Status: ...

@@ -3,10 +3,14 @@
 import asyncio
 import logging
 import os
+import socket
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from rollbook.pipeline.queue import Queue
-from rollbook.schemas.records import Report
+from rollbook.schemas.errors import UnavailableError, redacted
+from rollbook.schemas.records import Address, Report
 
 _REPEAT_SECONDS = 2.0  # a restarted coordinator has forgotten all reports
 logger = logging.getLogger(__name__)
@@ -14,11 +18,16 @@ logger = logging.getLogger(__name__)
 
 class Reporter:
     def __init__(self, role: str) -> None:
-        self.report = Report(role, os.getpid(), "starting")
+        self.report = Report(role, socket.gethostname(), os.getpid(), "starting")
         self._changed = asyncio.Event()
 
-    def say(self, doing: str, error: str | None = None) -> None:
-        report = Report(self.report.role, self.report.pid, doing, error)
+    def offer(self, address: Address) -> None:
+        """Join the run's pool of engines."""
+        self.report = replace(self.report, address=address)
+        self._changed.set()
+
+    def say(self, doing: str, error: str | None = None, version: int | None = None) -> None:
+        report = replace(self.report, doing=doing, error=error and redacted(error), version=version)
         if report != self.report:
             logger.log(logging.WARNING if error else logging.INFO, "%s", f"{doing}: {error}" if error else doing)
             self.report = report
@@ -27,7 +36,8 @@ class Reporter:
     async def run(self, queue: Queue) -> None:
         while True:
             self._changed.clear()
-            await queue.report(self.report)
+            with suppress(UnavailableError):  # the role's own calls decide when to give up
+                await queue.report(self.report)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_REPEAT_SECONDS):
                     await self._changed.wait()

@@ -7,10 +7,9 @@ import xxhash
 from msgspec import Struct, msgpack
 
 from rollbook.infra.log import Log
-from rollbook.infra.store import FileStore
+from rollbook.infra.store import MissingError, Store
 from rollbook.pipeline import journal
 from rollbook.pipeline.state import Ledger, State
-from rollbook.schemas.errors import DamagedError
 from rollbook.schemas.records import Position
 
 FORMAT = 1
@@ -29,13 +28,13 @@ def encode(state: State) -> bytes:
     return msgpack.encode(state.ledger)
 
 
-def write(store: FileStore, log: Log, position: Position, ledger: bytes) -> None:
+def write(store: Store, log: Log, position: Position, ledger: bytes) -> None:
     body = msgpack.encode(_Snapshot(position, _last_record(log, position), msgspec.Raw(ledger)))
     store.sweep(_FOLDER)
     store.put(_NAME, [xxhash.xxh3_64_digest(body), body])
 
 
-def load(store: FileStore, log: Log) -> tuple[State, Position]:
+def load(store: Store, log: Log) -> tuple[State, Position]:
     """The snapshot if it is sound and belongs to this journal; otherwise the empty state."""
     snapshot = _read(store)
     if snapshot and snapshot.last_record == _last_record(log, snapshot.position):
@@ -43,7 +42,7 @@ def load(store: FileStore, log: Log) -> tuple[State, Position]:
     return State(), journal.START
 
 
-def current(store: FileStore, log: Log) -> State:
+def current(store: Store, log: Log) -> State:
     """The state as of the journal's end, for a reader."""
     state, position = load(store, log)
     for event in journal.events(log, position):
@@ -51,16 +50,16 @@ def current(store: FileStore, log: Log) -> State:
     return state
 
 
-def reach(store: FileStore) -> int:
+def reach(store: Store) -> int:
     """How many records the journal had when the snapshot was taken."""
     snapshot = _read(store)
     return snapshot.position.offset if snapshot else 0
 
 
-def _read(store: FileStore) -> _Snapshot | None:
+def _read(store: Store) -> _Snapshot | None:
     try:
         data = store.get(_NAME)
-    except DamagedError:
+    except MissingError:
         return None
     if xxhash.xxh3_64_digest(data[8:]) != data[:8]:
         logger.warning("%s does not match its hash, so the whole journal is read instead", _NAME)

@@ -16,6 +16,7 @@ from rollbook.schemas.records import (
     DeadLetter,
     Fate,
     GroupRef,
+    LastError,
     Policy,
     Prompt,
     Receipt,
@@ -64,6 +65,8 @@ class Ledger(Struct):
     step: int = 0  # of the newest recorded batch
     trainer: str = ""
     last_dead: DeadLetter | None = None
+    last_error: LastError | None = None
+    created: e.Created | None = None
 
 
 class Buckets(dict[K, OrderedDict[str, Task]], Generic[K]):
@@ -139,11 +142,12 @@ class State:
             case e.Released(claim, reason, spent):
                 task = self._take(claim.task)
                 task.attempts, task.reason = task.attempts + spent, reason
+                ledger.last_error = LastError(task.id, reason) if spent else ledger.last_error
                 self._put(task, "pending")
             case e.Died(claim, reason):
                 task = self._take(claim.task)
                 task.reason, ledger.last_dead = reason, DeadLetter(task.id, reason)
-                ledger.failed += 1
+                ledger.failed, ledger.last_error = ledger.failed + 1, LastError(task.id, reason)
                 self._put(task, "dead")
             case e.Retried(tasks):
                 for id in tasks:
@@ -153,6 +157,10 @@ class State:
             case e.Dropped(id):
                 self._take(id)
                 self._close("stale")
+            case e.Withdrawn(tasks):
+                for id in tasks:
+                    self._take(id)
+                self._close("filtered", len(tasks))
             case e.Batched(step, groups):
                 for group in groups:
                     self._take(group.task)
@@ -166,6 +174,8 @@ class State:
                 ledger.trainer = trainer
             case e.Configured(policy):
                 ledger.policy = policy
+            case e.Created():
+                ledger.created = event
             case _:
                 assert_never(event)
 

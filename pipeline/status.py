@@ -1,14 +1,13 @@
 """The state in a few figures, with what the run is waiting for."""
 
-from collections.abc import Sequence
-
 from rollbook.pipeline import rules
 from rollbook.pipeline.state import State
-from rollbook.schemas.records import Report, Status
+from rollbook.schemas.records import Stage, Status
 
 
-def summarise(state: State, *, live: bool, roles: Sequence[Report] = ()) -> Status:
+def summarise(state: State, *, live: bool) -> Status:
     ledger = state.ledger
+    stage, waiting_for = _waiting_for(state, live)
     return Status(
         live=live,
         step=state.published_step,
@@ -18,28 +17,28 @@ def summarise(state: State, *, live: bool, roles: Sequence[Report] = ()) -> Stat
         fates=state.fates(),
         failed=ledger.failed,
         version=state.version,
-        waiting_for=_waiting_for(state, live),
+        stage=stage,
+        waiting_for=waiting_for,
         last_dead=ledger.last_dead,
-        roles=list(roles),
+        last_error=ledger.last_error,
     )
 
 
-def _waiting_for(state: State, live: bool) -> str:
+def _waiting_for(state: State, live: bool) -> tuple[Stage, str]:
     ledger, policy = state.ledger, state.ledger.policy
     if policy.steps is not None and state.published_step >= policy.steps:
-        return "nothing: the run is finished"
+        return "finished", "nothing: the run is finished"
     if not live:
-        return "`rollbook train`: the run is stopped"
+        return "stopped", "`rollbook train`: the run is stopped"
     if state.version is None and policy.max_staleness is not None:
-        return "the trainer to publish the first weights"
+        return "training", "the trainer to publish the first weights"
     if state.version and ledger.step > state.version.step:
-        return f"the trainer to finish step {ledger.step}"
+        return "training", f"the trainer to finish step {ledger.step}"
     if rules.batch(state):
-        return f"the trainer to take the batch of step {ledger.step + 1}"
+        return "training", f"the trainer to take the batch of step {ledger.step + 1}"
     ready = f"{state.ready.total()} of {policy.groups} groups ready"
     if state.leased:
-        oldest = next(iter(state.leased[min(state.leased)].values()))
-        return f"rollouts: {ready}, {state.leased.total()} leased, the oldest {oldest.id} on {oldest.worker}"
+        return "rollout", f"rollouts: {ready}, {state.leased.total()} leased"
     if state.pending:
-        return f"a rollout worker with a working engine: {ready}"
-    return f"prompts: {ready}"
+        return "rollout", f"a rollout worker with a working engine: {ready}"
+    return "prompts", f"prompts: {ready}"

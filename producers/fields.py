@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rollbook.schemas.config import PromptsConfig
+from rollbook.schemas.config.prompts import PromptsConfig
 from rollbook.schemas.errors import InputError
 
 PROMPT_KEYS = ("prompt", "messages", "question", "problem", "input")

@@ -110,10 +110,12 @@ def _jsonl_rows(path: Path, offset: int, size: int, first: int) -> list[Row]:
         file.seek(offset)
         lines = (line.removeprefix(codecs.BOM_UTF8) for line in file.read(size).splitlines())
     name = path.name
-    return [Row(f"{name}:{number}", partial(_parse, line)) for number, line in enumerate(lines, first) if line.strip()]
+    return [
+        Row(f"{name}:{number}", partial(parse_line, line)) for number, line in enumerate(lines, first) if line.strip()
+    ]
 
 
-def _parse(line: bytes) -> Any:
+def parse_line(line: bytes) -> Any:
     try:
         return msgspec.json.decode(line.decode())
     except UnicodeDecodeError:

@@ -10,7 +10,7 @@ import xxhash
 from rollbook.pipeline.queue import Queue
 from rollbook.producers.files import Place, PromptFile, Row
 from rollbook.producers.intake import Intake
-from rollbook.schemas.config import PromptsConfig
+from rollbook.schemas.config.prompts import PromptsConfig
 from rollbook.schemas.errors import InputError, UnavailableError
 from rollbook.schemas.records import Prompt, task_id
 
@@ -28,16 +28,25 @@ async def produce(queue: Queue, file: PromptFile, intake: Intake, config: Prompt
     while True:
         wanted = await queue.demand(wait=_POLL_SECONDS)
         taken = await asyncio.to_thread(list, islice(prompts, wanted))
-        for part in _requests([prompt for prompt, _ in taken]):
-            cursor = msgspec.json.encode(taken[part.stop - 1][1]).decode()
-            chosen = [prompt for prompt, _ in taken[part]]
-            while (await queue.submit(FILE_SOURCE, count, chosen, cursor, _POLL_SECONDS)).count == count:
-                pass  # the queue is full, and `status` says what holds it up
-            count += len(chosen)
+        cursors = [(prompt, msgspec.json.encode(place).decode()) for prompt, place in taken]
+        count = await hand_in(queue, FILE_SOURCE, count, cursors)
         if len(taken) < wanted:
             break
     while True:  # said again and again, since a restarted coordinator has forgotten it
         await queue.demand(exhausted=True, wait=1.0)
+
+
+async def hand_in(queue: Queue, source: str, count: int, prompts: Sequence[tuple[Prompt, str]]) -> int:
+    """Add prompts after a source's first `count`, each given with the cursor that follows it. Returns the new count.
+
+    It waits for as long as the queue is full, and `status` says what holds that up.
+    """
+    for part in _requests([prompt for prompt, _ in prompts]):
+        chosen, cursor = [prompt for prompt, _ in prompts[part]], prompts[part.stop - 1][1]
+        while (await queue.submit(source, count, chosen, cursor, _POLL_SECONDS)).count < count + len(chosen):
+            pass
+        count += len(chosen)
+    return count
 
 
 def _prompts(rows: Iterable[tuple[Row, Place]], intake: Intake) -> Iterator[tuple[Prompt, Place]]:

@@ -17,7 +17,7 @@ def open(path: str | PathLike[str]) -> "Run":
     """A run that exists, whether it is live, stopped or crashed."""
     from rollbook.run import Run
 
-    return Run(Path(path))
+    return Run(path)
 
 
 def create(
@@ -26,4 +26,4 @@ def create(
     """Make a run from a TOML file, from dotted keys, or from both. If it exists, check it against them and open it."""
     from rollbook.run import Run
 
-    return Run.create(Path(path), Path(config) if config else None, settings or {})
+    return Run.create(path, Path(config) if config else None, settings or {})

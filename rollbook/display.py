@@ -38,6 +38,7 @@ def step_line(version: Version, steps: int | None) -> str:
 def status_text(status: Status) -> str:
     rows = [
         ("Run", f"{'live' if status.live else 'not running'}, at step {status.step} of {status.steps}"),
+        ("Stage", status.stage),
         ("Waiting for", status.waiting_for),
         ("Tasks", fates_line(status.submitted, status.fates)),
     ]
@@ -47,8 +48,15 @@ def status_text(status: Status) -> str:
         rows.append(("Last step", step_line(status.version, status.steps)))
     if status.last_dead and status.fates["dead"]:
         rows.append(("Last dead", f"{status.last_dead.task}: {status.last_dead.reason}"))
+    if lease := status.oldest_lease:
+        ages = f"for {lease.seconds:.0f} s; it last got on {lease.idle_seconds:.0f} s ago"
+        rows.append(("Oldest lease", f"{lease.task}, on {lease.worker} {ages}"))
+    if error := status.last_error:
+        when = "" if error.seconds_ago is None else f", {error.seconds_ago:.0f} s ago"
+        rows.append(("Last error", f"{error.source}{when}: {error.text}"))
     for report in sorted(status.roles, key=lambda report: report.role):
-        rows.append((report.role, f"pid {report.pid}, {report.doing}" + (f": {report.error}" if report.error else "")))
+        doing = f"{report.doing}: {report.error}" if report.error else report.doing
+        rows.append((report.role, f"pid {report.pid} on {report.host}, {doing}"))
     return _table(rows)
 
 

@@ -1,6 +1,6 @@
 """Checks a config against its inputs and its run before anything is started, and creates or updates the run."""
 
-import shutil
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +13,11 @@ from msgspec.structs import replace
 from rollbook.consumers.engines.sglang import launcher
 from rollbook.consumers.models import source
 from rollbook.consumers.rewards.pool import reward_pool
+from rollbook.infra import extras
 from rollbook.infra.sqlite_log import SqliteLog
-from rollbook.pipeline import snapshots
-from rollbook.pipeline.folder import RunFolder
+from rollbook.infra.store import names
+from rollbook.pipeline import snapshots, topics
+from rollbook.pipeline.folder import MODEL, RunFolder
 from rollbook.producers.files import PromptFile, fingerprint
 from rollbook.producers.intake import Intake
 from rollbook.schemas.config import FIXED_KEYS, Config
@@ -35,16 +37,25 @@ def plan(folder: RunFolder, config: Config) -> Iterator[Plan]:
     """Everything that can be checked, with nothing written to the run."""
     if config.engine.kind == "sglang" and config.own_engines():
         launcher.check(config)
+    for extra, wanted, key in (
+        ("ray", config.ray.address, "ray.address"),
+        ("tensorboard", config.charts.tensorboard, "charts.tensorboard"),
+        ("wandb", config.charts.wandb, "charts.wandb"),
+    ):
+        if wanted:
+            extras.require(extra, f"config key {key}")
     if folder.exists():
         yield Plan(_revise(folder, config), None, [])
         return
-    if folder.path.exists() and not folder.live.is_dir() and (folder.path.is_file() or any(folder.path.iterdir())):
-        raise InputError(f"{folder.path} is neither a run nor an empty folder; choose another with --run")
-    file = PromptFile(Path(config.prompts.path)) if config.prompts.path else None
-    needs_label = _needs_label(config)
+    if not folder.is_vacant():
+        raise InputError(f"{folder.location} is neither a run nor an empty folder; choose another with --run")
+    file = PromptFile(Path(config.prompts.path)) if config.prompts.path and not config.prompts.follow else None
+    needs_label, prefix = _needs_label(config), topics.prefix_for(folder, config.kafka)
     with tempfile.TemporaryDirectory(prefix="rollbook-") as scratch:
         facts = source.adopt(source.locate(config.model), Path(scratch))
-        manifest = Manifest(FORMAT, config, facts, _prompts_hash(config), needs_label)
+        manifest = Manifest(FORMAT, secrets.token_hex(8), config, facts, _prompts_hash(config), needs_label, prefix)
+        if prefix:
+            topics.ensure(manifest, create=False)
         intake = Intake(source.load_tokenizer(Path(scratch)), manifest)
         yield Plan(manifest, Path(scratch), intake.try_out(file.in_order(), str(config.prompts.path)) if file else [])
 
@@ -53,12 +64,18 @@ def carry_out(folder: RunFolder, plan: Plan) -> None:
     """The manifest comes last, since it is what makes the folder a run."""
     if plan.model:
         if folder.exists():
-            raise InputError(f"another process has just created {folder.path}; run this again to go on with it")
-        shutil.rmtree(folder.model, ignore_errors=True)
+            raise InputError(f"another process has just created {folder.location}; run this again to go on with it")
+        if plan.manifest.topics:
+            topics.begin_journal(folder, plan.manifest)
+        else:
+            SqliteLog.create(folder.journal)
+        for name in names(folder.store, MODEL):
+            folder.store.delete(name)
         for path in plan.model.rglob("*"):
             if path.is_file():
-                folder.store.put(f"{folder.model.name}/{path.relative_to(plan.model)}", [path.read_bytes()])
-        SqliteLog.create(folder.journal)
+                folder.store.put(f"{MODEL}/{path.relative_to(plan.model)}", [path.read_bytes()])
+    elif plan.manifest.topics:
+        topics.ensure(plan.manifest, create=True)
     folder.write_manifest(plan.manifest)
 
 
@@ -68,12 +85,14 @@ def _revise(folder: RunFolder, config: Config) -> Manifest:
 
     def refuse(key: str, change: str) -> InputError:
         return InputError(
-            f"config key {key} does not match the run in {folder.path}: {change}. Undo that, or start a new run"
+            f"config key {key} does not match the run in {folder.location}: {change}. Undo that, or start a new run"
         )
 
     for key in FIXED_KEYS:
         if before[key] != now[key]:
             raise refuse(key, f"it was {before[key]!r} and is now {now[key]!r}")
+    if bool(config.kafka.brokers) != bool(manifest.topics):
+        raise refuse("kafka.brokers", f"its journal is on {'Kafka' if manifest.topics else 'SQLite'}")
     if _prompts_hash(config) != manifest.prompts_hash:
         raise refuse("prompts.path", f"{config.prompts.path} does not hold the prompts that the run began with")
     model, local = manifest.model, Path(config.model).is_absolute()
@@ -83,15 +102,18 @@ def _revise(folder: RunFolder, config: Config) -> Manifest:
         model = replace(model, source=config.model)
     elif config.model != manifest.config.model:
         raise refuse("model", f"it was {manifest.config.model!r} and is now {config.model!r}")
-    with folder.log() as log:
-        step = snapshots.current(folder.store, log).ledger.step
+    with folder.log(manifest=replace(manifest, config=config)) as log:
+        state = snapshots.current(folder.store, log)
+    if manifest.topics:
+        topics.check_tie(folder, manifest, state)
+    step = state.ledger.step
     if config.train.steps < step:
         raise refuse("train.steps", f"it is {config.train.steps} and the run has reached step {step}")
     return replace(manifest, config=config, model=model, needs_label=_needs_label(config))
 
 
 def _prompts_hash(config: Config) -> str | None:
-    return fingerprint(Path(config.prompts.path)) if config.prompts.path else None
+    return fingerprint(Path(config.prompts.path)) if config.prompts.path and not config.prompts.follow else None
 
 
 def _needs_label(config: Config) -> bool:

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
+from msgspec.structs import replace
 
 from rollbook import connections
 from rollbook import settings as sources
 from rollbook.pipeline import journal
 from rollbook.pipeline.accounts import Accounts
-from rollbook.pipeline.folder import RunFolder
+from rollbook.pipeline.folder import Location, RunFolder
 from rollbook.pipeline.queue import Queue
 from rollbook.schemas.config import Config, parse_config
-from rollbook.schemas.errors import DamagedError, FencedError, InputError
+from rollbook.schemas.errors import DamagedError, InputError
 from rollbook.schemas.events import Published
 from rollbook.schemas.records import Cursor, Status, Version
 
@@ -36,19 +37,19 @@ def configure(folder: RunFolder, file: Path | None, overrides: Mapping[str, Any]
 
 
 class Run:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.folder = RunFolder(path)
         self.folder.manifest()
         self._intake: Intake | None = None
 
     @classmethod
-    def create(cls, path: Path, file: Path | None, overrides: Mapping[str, Any]) -> "Run":
+    def create(cls, path: Location, file: Path | None, overrides: Mapping[str, Any]) -> "Run":
         with cls.claimed(path, file, overrides) as run:
             return run
 
     @classmethod
     @contextmanager
-    def claimed(cls, path: Path, file: Path | None, overrides: Mapping[str, Any]) -> Iterator["Run"]:
+    def claimed(cls, path: Location, file: Path | None, overrides: Mapping[str, Any]) -> Iterator["Run"]:
         """Create or update the run, and keep any other `train` away from it while the block lasts."""
         from rollbook import preparation
 
@@ -56,8 +57,8 @@ class Run:
         with preparation.plan(folder, configure(folder, file, overrides)) as plan:
             claim = folder.claim("train")
             try:
-                if connections.is_up(folder, connections.COORDINATOR):
-                    raise FencedError(f"a coordinator is already serving {folder.path}; stop it first")
+                with start_blocking_portal() as portal:
+                    portal.call(connections.check_unserved, folder)
                 preparation.carry_out(folder, plan)
             except BaseException:
                 claim.close()
@@ -76,7 +77,7 @@ class Run:
         from rollbook.display import Progress
         from rollbook.supervisor import supervise
 
-        with self.claimed(self.folder.path, None, settings or {}):
+        with self.claimed(self.folder.location, None, settings or {}):
             stopped_by = supervise(self.folder, self.config, Progress(quiet=quiet))
         if stopped_by:
             signal.raise_signal(stopped_by)
@@ -162,14 +163,29 @@ class Run:
     @contextmanager
     def trainer(self) -> Iterator["Link"]:
         """Take the place of the built-in trainer: `batches()` come in, and `publish()` sends weights out."""
-        from rollbook.consumers.trainer.link import Link
+        from rollbook.consumers.trainer.link import linked
 
-        with self.folder.claim("trainer"), self._queue() as (portal, queue):
-            link = Link(queue, portal, self.folder.store, self.config)
-            try:
-                yield link
-            finally:
-                link.flush()
+        with (
+            self.folder.claim("trainer"),
+            self._queue() as (portal, queue),
+            linked(queue, portal, self.folder, self.folder.manifest()) as link,
+        ):
+            yield link
+
+    def scale(self, *, workers: int | None = None, engines: int | None = None) -> None:
+        """Change how many workers and engines `train` runs, now and from now on. Leavers hand in their work."""
+        manifest = self.folder.manifest()
+        if engines is not None and manifest.config.engine.gpus:
+            raise InputError("engines that share out engine.gpus cannot be scaled; add one with `rollbook engine`")
+        given = {"rollout.workers": workers, "engine.count": engines}
+        config = parse_config(manifest.config.flat() | {key: it for key, it in given.items() if it is not None})
+        self.folder.write_manifest(replace(manifest, config=config))
+
+    def copy(self, out: str | PathLike[str]) -> "Run":
+        """Make a folder that holds the whole run and needs neither Kafka nor S3."""
+        from rollbook.pipeline.copying import copy
+
+        return Run(copy(self.folder, RunFolder(out)).location)
 
     def queue(self) -> AbstractAsyncContextManager[Queue]:
         """The queue's own interface: over HTTP if the run is live, and otherwise in this process."""

@@ -11,6 +11,7 @@ from rollbook.schemas.config import flatten
 from rollbook.schemas.errors import InputError
 
 _MAX_BYTES = 1 << 20
+_OTHER_PATHS = ("kafka.ca_file", "kafka.cert_file", "kafka.key_file", "charts.tensorboard")
 
 
 def from_file(path: Path) -> dict[str, Any]:
@@ -44,7 +45,7 @@ def anchored(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
     settings = {key: fspath(value) if isinstance(value, PathLike) else value for key, value in flatten(table)}
     if isinstance(name := settings.get("reward.name"), str) and {":", "."} & set(name):
         settings.setdefault("reward.folder", ".")
-    for key in ("prompts.path", "reward.folder", "sglang.mirrors", "model"):
+    for key in ("prompts.path", "reward.folder", "sglang.mirrors", "model", *_OTHER_PATHS):
         if isinstance(value := settings.get(key), str) and value:
             path = base / Path(value).expanduser()
             if key != "model" or path.is_dir() or value.startswith((".", "~")):  # or else it is a name on the hub

@@ -8,164 +8,189 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rollbook import connections
+from rollbook import connections, placement
+from rollbook.connections import COORDINATOR
+from rollbook.daemon import STOP_SIGNALS
 from rollbook.display import Progress
-from rollbook.infra.processes import Child, last_lines
-from rollbook.pipeline import checkpoints
+from rollbook.infra import logs
+from rollbook.infra.processes import LOST, last_lines
+from rollbook.pipeline import checkpoints, snapshots
 from rollbook.pipeline.folder import RunFolder
 from rollbook.pipeline.queue import Queue
-from rollbook.roles import STOP_SIGNALS
-from rollbook.schemas.config import Config, SupervisorConfig
+from rollbook.placement import Job, Launch
+from rollbook.schemas.config import Config
 from rollbook.schemas.errors import EXIT_CODE, RollbookError, UnavailableError
 from rollbook.schemas.records import Status
+from rollbook.watchdog import Watchdog
 
 _TICK_SECONDS = 0.1
+_SCALE_SECONDS = 1.0
+_UNPLACED_SECONDS = 15.0  # a wait for a node is mentioned once it has lasted this long
 _MAX_CRASHES = 3  # exceptions in a row; unlike a kill, the same one is likely to come again
 
 
 class Role:
-    def __init__(self, name: str, arguments: list[str], log: Path) -> None:
-        self.name, self._arguments, self.log = name, arguments, log
+    def __init__(self, job: Job, launch: Launch, log: Path) -> None:
+        self.job, self._launch, self.log = job, launch, log
         self.restarts = self.crashes = 0  # since the run last got on
-        self.child = self.start()
+        self.start()
 
-    def start(self) -> Child:
-        with self.log.open("ab") as output:
-            self.child = Child(["rollbook", *self._arguments], output=output)
-        return self.child
+    def start(self) -> None:
+        self.process, self.started = self._launch(self.job, self.log), time.monotonic()
+        self.heard: float | None = None  # when it last answered, if it is the coordinator
+        self.mentioned = False
 
-    def last_words(self) -> str:
-        lines = last_lines(self.log)
-        said = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-        return (said if self.child.exit_code() == EXIT_CODE and said else lines or ["it said nothing"])[-1]
-
-
-class Watchdog:
-    """Ends a run that is alive but gets nowhere."""
-
-    def __init__(self, config: SupervisorConfig, status: Status) -> None:
-        self._config = config
-        self._accepted, self._failed = status.accepted, status.failed
-        self._seen: object = None
-        self._since = time.monotonic()
-
-    def check(self, status: Status) -> None:
-        if status.accepted > self._accepted:
-            self._accepted, self._failed = status.accepted, status.failed
-        if status.last_dead and status.failed - self._failed >= self._config.max_dead_in_a_row:
-            raise RollbookError(
-                f"{status.failed - self._failed} tasks in a row have died, the last because {status.last_dead.reason}. "
-                "Once that is mended, `rollbook retry` gives them new attempts"
-            )
-        seen = (status.step, status.accepted, [report.doing for report in status.roles if report.role == "trainer"])
-        if seen != self._seen or status.waiting_for.startswith("prompts"):
-            self._seen, self._since = seen, time.monotonic()
-        if time.monotonic() - self._since > self._config.stall_seconds:
-            raise RollbookError(f"the run has waited {self._config.stall_seconds:g} s for {status.waiting_for}")
+    def cause(self, code: int) -> str:
+        if code > 0:
+            return logs.last_words(last_lines(self.log))
+        return (
+            "its node was lost"
+            if code == LOST
+            else f"it got {signal.Signals(-code).name}"
+            if code
+            else "it was stopped"
+        )
 
 
 def supervise(folder: RunFolder, config: Config, progress: Progress) -> int | None:
     """Returns the signal that stopped the run, if one did. The caller holds the run's `train` claim."""
-    with _noted_signals() as signals:
-        asyncio.run(_Supervisor(folder, config, progress, signals).run())
+    status = asyncio.run(connections.status(folder))
+    progress.begin(status)
+    if _finished(folder, config, status):
+        return None
+    folder.logs.mkdir(exist_ok=True)
+    with placement.launcher(folder.location, config) as launch, _noted_signals() as signals:
+        asyncio.run(_Supervisor(folder, config, launch, progress, signals).run(status))
     return signals[0] if signals else None
 
 
-class _Supervisor:
-    def __init__(self, folder: RunFolder, config: Config, progress: Progress, signals: list[int]) -> None:
-        self._folder, self._config, self._progress, self._signals = folder, config, progress, signals
-        self._roles: list[Role] = []
+def _finished(folder: RunFolder, config: Config, status: Status) -> bool:
+    return status.step >= config.train.steps and config.train.steps in checkpoints.steps(folder.store)
 
-    async def run(self) -> None:
-        status = await connections.status(self._folder)
-        self._progress.begin(status)
-        if self._finished(status):
-            return
-        self._folder.logs.mkdir(exist_ok=True)
+
+class _Supervisor:
+    def __init__(
+        self, folder: RunFolder, config: Config, launch: Launch, progress: Progress, signals: list[int]
+    ) -> None:
+        self._folder, self._config, self._launch = folder, config, launch
+        self._progress, self._signals = progress, signals
+        self._roles: dict[str, Role] = {}
+        self._leaving: list[Role] = []
+        self._given_up: set[str] = set()
+        self._scaled = 0.0
+        with folder.log() as log:
+            recorded = snapshots.current(folder.store, log).ledger.step
+        self._generating = recorded < config.train.steps or bool(config.kafka.brokers)
+
+    async def run(self, status: Status) -> None:
         try:
-            for name, command in self._commands().items():
-                self._roles.append(Role(name, [*command, str(self._folder.path)], self._folder.logs / f"{name}.log"))
             async with connections.queue(self._folder, patience=0) as queue:
                 await self._watch(queue, status)
         finally:
             self._stop()
 
-    def _commands(self) -> dict[str, list[str]]:
-        commands = {connections.COORDINATOR: ["serve"], "trainer": ["trainer"]} | _engine_commands(self._config)
-        if self._config.prompts.path:
-            commands["producer"] = ["produce"]
-        workers = [f"rollout-{number + 1}" for number in range(self._config.rollout.workers)]
-        return commands | {name: ["rollout", "--name", name] for name in workers}
-
     async def _watch(self, queue: Queue, status: Status) -> None:
         watchdog = Watchdog(self._config.supervisor, status)
         while not self._signals:
-            ended = [role for role in self._roles if role.child.exit_code() is not None]
+            self._scale()
+            ended = {role: code for role in self._roles.values() if (code := role.process.exit_code()) is not None}
             before, starved = status, False
             with suppress(UnavailableError):  # the coordinator is starting, or is about to be restarted
-                status = await queue.status()
-                fresh = status.version and status.version.id > self._progress.shown
-                self._progress.update(status, await queue.versions() if fresh else [])
-                starved = bool(ended) and await queue.starved()
+                if self._roles[COORDINATOR] not in ended:
+                    status = await queue.status()
+                    self._roles[COORDINATOR].heard = time.monotonic()
+                    fresh = status.version and status.version.id > self._progress.shown
+                    self._progress.update(status, await queue.versions() if fresh else [])
+                    starved = bool(ended) and await queue.starved()
             if (status.step, status.accepted) != (before.step, before.accepted):
-                for role in self._roles:
+                for role in self._roles.values():
                     role.restarts = role.crashes = 0
-            for role in ended:
-                if role.name == "trainer" and (self._finished(status) or (starved and role.child.exit_code() == 0)):
+            for role, code in ended.items():
+                done = role.job.name == "trainer" and (
+                    (starved and not code) or _finished(self._folder, self._config, status)
+                )
+                if done:
                     return
-                self._restart(role)
+                self._restart(role, code, role.cause(code))
+            self._check_silence()
             watchdog.check(status)
             await asyncio.sleep(_TICK_SECONDS)
 
-    def _finished(self, status: Status) -> bool:
-        steps = self._config.train.steps
-        return status.step >= steps and steps in checkpoints.steps(self._folder.store)
+    def _scale(self) -> None:
+        """Start and stop workers and engines as the stored config says, which `rollbook scale` changes."""
+        if time.monotonic() - self._scaled < _SCALE_SECONDS:
+            return
+        self._scaled = time.monotonic()
+        wanted = {job.name: job for job in placement.jobs(self._folder.manifest().config, generating=self._generating)}
+        for role in list(self._leaving):
+            if (
+                role.process.exit_code() is not None
+                or self._scaled - role.started > self._config.supervisor.stop_seconds
+            ):
+                role.process.kill()
+                self._leaving.remove(role)
+        for name in self._roles.keys() - wanted.keys():
+            self._progress.note(f"Stopping {name}")
+            self._leaving.append(role := self._roles.pop(name))
+            role.process.ask_to_stop()
+            role.started = self._scaled
+        self._given_up &= wanted.keys()
+        busy = self._roles.keys() | self._given_up | {role.job.name for role in self._leaving}
+        for name, job in wanted.items():
+            if name not in busy:
+                self._roles[name] = Role(job, self._launch, self._folder.logs / f"{name}.log")
 
-    def _restart(self, role: Role) -> None:
-        code = role.child.exit_code() or 0
-        role.child.kill()
+    def _check_silence(self) -> None:
+        now, coordinator = time.monotonic(), self._roles[COORDINATOR]
+        seconds = self._config.supervisor.silence_seconds
+        if coordinator.heard and now - coordinator.heard > seconds:
+            self._restart(coordinator, -signal.SIGKILL, f"it has not answered for {seconds:g} s")
+        for name, role in self._roles.items():
+            if (need := role.process.unplaced()) and not role.mentioned and now - role.started > _UNPLACED_SECONDS:
+                self._progress.note(f"{name} is waiting for {need}")
+                role.mentioned = True
+
+    def _restart(self, role: Role, code: int, cause: str) -> None:
+        name = role.job.name
+        role.process.kill()
         role.restarts, role.crashes = role.restarts + 1, role.crashes + (code > 0)
-        cause = role.last_words() if code > 0 else f"it got {signal.Signals(-code).name}" if code else "it was stopped"
         if code == EXIT_CODE:
-            self._give_up(role, f"{role.name}: {cause}")
+            self._give_up(role, f"{name}: {cause}")
         elif role.crashes >= _MAX_CRASHES or role.restarts > self._config.supervisor.max_restarts:
-            self._give_up(role, f"{role.name} died {role.restarts} times in a row: {cause} (see {role.log})")
+            self._give_up(role, f"{name} died {role.restarts} times in a row: {cause} (see {role.log})")
         else:
-            self._progress.note(f"Restarting {role.name}: {cause}")
+            self._progress.note(f"Restarting {name}: {cause}")
             role.start()
 
     def _give_up(self, role: Role, reason: str) -> None:
         """The run can spare an engine, if it has another."""
-        engines = [other for other in self._roles if other.name in _engine_commands(self._config)]
+        engines = [other for other in self._roles.values() if other.job.command == "engine"]
         if role not in engines or len(engines) == 1:
             raise RollbookError(reason)
-        self._roles.remove(role)
-        self._progress.note(f"Going on without {role.name}. {reason}")
+        self._given_up.add(self._roles.pop(role.job.name).job.name)
+        self._progress.note(f"Going on without {role.job.name}. {reason}")
 
     def _stop(self) -> None:
-        """The coordinator goes last, so that the others can hand in their work. A second signal cuts this short."""
+        """The producer relays what the others hand in, and the coordinator goes last. Two signals cut this short."""
         if self._signals:
             self._progress.note("Stopping: saving partials and a checkpoint. Press Ctrl-C again to stop at once")
+        roles = [*self._roles.values(), *self._leaving]
+        waves = {"producer": int(bool(self._config.kafka.brokers)), COORDINATOR: 2}
         try:
-            for roles in (self._roles[1:], self._roles[:1]):
-                for role in roles:
-                    role.child.ask_to_stop()
+            for wave in range(3):
+                processes = [role.process for role in roles if waves.get(role.job.name, 0) == wave]
+                for process in processes:
+                    process.ask_to_stop()
                 deadline = time.monotonic() + self._config.supervisor.stop_seconds
-                while any(role.child.exit_code() is None for role in roles) and not self._must_hurry(deadline):
+                while None in [process.exit_code() for process in processes] and not self._must_hurry(deadline):
                     time.sleep(0.02)
         finally:
-            for role in self._roles:
-                role.child.kill()
+            for role in roles:
+                role.process.kill()
 
     def _must_hurry(self, deadline: float) -> bool:
-        return time.monotonic() > deadline or len(self._signals) > 1 or self._roles[0].child.exit_code() is not None
-
-
-def _engine_commands(config: Config) -> dict[str, list[str]]:
-    count, gpus = config.own_engines(), config.engine.gpus
-    shares = [gpus[len(gpus) * i // count : len(gpus) * (i + 1) // count] for i in range(count)]
-    options = [[f"--gpu={gpu}" for gpu in share] for share in shares] + [[f"--url={url}"] for url in config.sglang.urls]
-    return {f"engine-{n}": ["engine", "--name", f"engine-{n}", *own] for n, own in enumerate(options, 1)}
+        gone = self._roles[COORDINATOR].process.exit_code() is not None
+        return gone or time.monotonic() > deadline or len(self._signals) > 1
 
 
 @contextmanager

@@ -9,6 +9,13 @@ class Fact(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
+class Created(Fact, frozen=True):
+    """Ties a journal that is kept apart from the run's files to those files."""
+
+    run: str
+    location: str
+
+
 class Configured(Fact, frozen=True):
     policy: Policy
 
@@ -55,6 +62,13 @@ class Dropped(Fact, frozen=True):
     reason: str
 
 
+class Withdrawn(Fact, frozen=True):
+    """Pending tasks that will never be run. Their fate is `filtered`."""
+
+    tasks: list[str]
+    reason: str
+
+
 class Batched(Fact, frozen=True):
     step: int
     groups: list[GroupRef]
@@ -74,7 +88,8 @@ class CursorSaved(Fact, frozen=True):
 
 
 Event = (
-    Configured
+    Created
+    | Configured
     | Submitted
     | Leased
     | Saved
@@ -83,6 +98,7 @@ Event = (
     | Retried
     | Accepted
     | Dropped
+    | Withdrawn
     | Batched
     | TrainerJoined
     | Published

@@ -9,6 +9,7 @@ from msgspec import Struct
 Fate = Literal["pending", "leased", "ready", "trained", "filtered", "stale", "dead"]
 FATES: tuple[Fate, ...] = get_args(Fate)
 FinishReason = Literal["stop", "length"]
+Stage = Literal["finished", "stopped", "coordinator", "journal", "prompts", "rollout", "training"]
 
 
 class Policy(Struct, frozen=True):
@@ -24,6 +25,15 @@ class Policy(Struct, frozen=True):
     progress_seconds: float = 1800.0
 
 
+class Sampling(Struct, frozen=True):
+    """How one task is sampled, in place of the run's own settings."""
+
+    samples: int
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+
+
 class Prompt(Struct, frozen=True, omit_defaults=True):
     """A task's input."""
 
@@ -34,6 +44,8 @@ class Prompt(Struct, frozen=True, omit_defaults=True):
     origin: str = ""
     priority: int = 0
     refused: str | None = None  # why the row cannot be used; its task is dead on arrival
+    sampling: Sampling | None = None
+    evaluation: str | None = None  # set for a task that is to be measured and never trained on
 
     @property
     def tokens(self) -> list[int]:
@@ -132,6 +144,7 @@ class Metrics(Struct, frozen=True):
     tokens: int
     seconds: float
     skipped: bool = False  # the gradient was not finite, so the weights were left alone
+    waited_seconds: float = 0.0  # for its batch
 
 
 class Stored(Struct, frozen=True):
@@ -151,14 +164,40 @@ class Version(Struct, frozen=True):
     metrics: Metrics | None = None
     oldest: int = 0  # the files of earlier versions, bar version 0, may be deleted from now on
 
+    def files(self) -> list[str]:
+        return [stored.name for stored in (self.anchor, self.delta) if stored]
+
+
+class Address(Struct, frozen=True):
+    """Where a server listens. It is no secret: a caller also needs the run's token."""
+
+    url: str
+    instance: str
+
 
 class Report(Struct, frozen=True):
     """What a role says it is doing. Reports are not durable."""
 
     role: str
+    host: str
     pid: int
     doing: str
     error: str | None = None
+    version: int | None = None  # that an engine serves
+    address: Address | None = None  # of an engine
+
+
+class OldestLease(Struct, frozen=True):
+    task: str
+    worker: str
+    seconds: float
+    idle_seconds: float  # since it last got on
+
+
+class LastError(Struct, frozen=True):
+    source: str  # a role or a task
+    text: str
+    seconds_ago: float | None = None  # None if it was before this coordinator's time
 
 
 class DeadLetter(Struct, frozen=True):
@@ -175,6 +214,9 @@ class Status(Struct, frozen=True):
     fates: dict[Fate, int]
     failed: int  # tasks that have used up their attempts, ever
     version: Version | None
+    stage: Stage
     waiting_for: str
     last_dead: DeadLetter | None
+    last_error: LastError | None = None
+    oldest_lease: OldestLease | None = None
     roles: list[Report] = []

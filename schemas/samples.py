@@ -39,6 +39,8 @@ class Sample(Struct, frozen=True, eq=False):
     reward: float | None = None
     text: str = ""
     experts: NDArray[np.int16] | None = None  # a row for each position, from the prompt's first
+    error: str | None = None  # why it has no reward; it is then kept, and not trained on
+    details: str = "{}"  # JSON: the parts of its reward, and whatever else the reward returned
 
     def loss_mask(self) -> NDArray[np.bool_]:
         return np.repeat(np.array([span.trained for span in self.mask], bool), [span.length for span in self.mask])
@@ -51,6 +53,8 @@ class Group(Struct, frozen=True, eq=False):
     prompt: str = "null"  # JSON text, as are the next two
     label: str = "null"
     metadata: str = "{}"
+    generate_seconds: float = 0.0  # under its last lease
+    reward_seconds: float = 0.0
 
     @property
     def tokens(self) -> int:
@@ -76,6 +80,8 @@ _SAMPLE = pa.struct(
         ("reward", pa.float64()),
         ("text", pa.large_string()),
         ("routed_experts", pa.large_list(pa.large_list(pa.int16()))),
+        ("error", pa.large_string()),
+        ("details", pa.large_string()),
     ]
 )
 SCHEMA = pa.schema(
@@ -85,6 +91,8 @@ SCHEMA = pa.schema(
         ("prompt", pa.large_string()),
         ("label", pa.large_string()),
         ("metadata", pa.large_string()),
+        ("generate_seconds", pa.float32()),
+        ("reward_seconds", pa.float32()),
         ("samples", pa.large_list(_SAMPLE)),
     ],
     metadata={FORMAT_KEY: FORMAT},
@@ -113,6 +121,8 @@ def to_arrow(groups: Sequence[Group], *, finished: bool) -> pa.RecordBatch:
         pa.array([sample.reward for sample in samples], pa.float64()),
         pa.array([sample.text for sample in samples], pa.large_string()),
         _matrices([sample.experts for sample in samples]),
+        pa.array([sample.error for sample in samples], pa.large_string()),
+        pa.array([sample.details for sample in samples], pa.large_string()),
     ]
     columns = [
         [group.task for group in groups],
@@ -120,6 +130,8 @@ def to_arrow(groups: Sequence[Group], *, finished: bool) -> pa.RecordBatch:
         [group.prompt for group in groups],
         [group.label for group in groups],
         [group.metadata for group in groups],
+        [group.generate_seconds for group in groups],
+        [group.reward_seconds for group in groups],
         _lists([len(group.samples) for group in groups], pa.StructArray.from_arrays(fields, type=_SAMPLE)),
     ]
     return pa.record_batch(columns, schema=SCHEMA)
@@ -127,8 +139,9 @@ def to_arrow(groups: Sequence[Group], *, finished: bool) -> pa.RecordBatch:
 
 def from_arrow(batch: pa.RecordBatch) -> list[Group]:
     """The groups of a batch. Their arrays are read-only views of it."""
-    tasks, prompt_tokens, prompts, labels, metadata, nested = batch.columns
-    index, seed, tokens, logprobs, versions, masks, finish_reason, reward, text, experts = nested.flatten().flatten()
+    tasks, prompt_tokens, prompts, labels, metadata, generating, scoring, nested = batch.columns
+    index, seed, tokens, logprobs, versions, masks, finish_reason, reward, text, *rest = nested.flatten().flatten()
+    experts, errors, details = rest
     samples = list(
         map(
             Sample,
@@ -142,6 +155,8 @@ def from_arrow(batch: pa.RecordBatch) -> list[Group]:
             reward.to_pylist(),
             text.to_pylist(),
             _unpack_matrices(experts),
+            errors.to_pylist(),
+            details.to_pylist(),
         )
     )
     return list(
@@ -153,6 +168,8 @@ def from_arrow(batch: pa.RecordBatch) -> list[Group]:
             prompts.to_pylist(),
             labels.to_pylist(),
             metadata.to_pylist(),
+            generating.to_pylist(),
+            scoring.to_pylist(),
         )
     )
 
@@ -172,7 +189,7 @@ def _fault(group: Group, finished: bool) -> str | None:
             return f"sample {index} has routed experts for more positions than it has"
         if finished and (sample.finish_reason not in ("stop", "length") or not length):
             return f"sample {index} is not finished"
-        if finished and (sample.reward is None or not math.isfinite(sample.reward)):
+        if finished and (not sample.error if sample.reward is None else not math.isfinite(sample.reward)):
             return f"sample {index} has the reward {sample.reward}"
     return None
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 
 from msgspec import Struct
@@ -28,7 +28,9 @@ class Pool:
     """Implements `Engine` while `run` is running. `discover` names the engines that are up, and `connect` opens one."""
 
     def __init__(
-        self, discover: Callable[[], Collection[str]], connect: Callable[[str], AbstractAsyncContextManager[Member]]
+        self,
+        discover: Callable[[], Awaitable[Collection[str]]],
+        connect: Callable[[str], AbstractAsyncContextManager[Member]],
     ) -> None:
         self._discover, self._connect = discover, connect
         self._seats: dict[str, _Seat] = {}
@@ -39,9 +41,10 @@ class Pool:
         async with asyncio.TaskGroup() as group:
             watchers: dict[str, asyncio.Task[None]] = {}
             while True:
-                for name in self._discover():
-                    if name not in watchers or watchers[name].done():
-                        watchers[name] = group.create_task(self._watch(name))
+                with suppress(UnavailableError):  # those already known go on serving
+                    for name in await self._discover():
+                        if name not in watchers or watchers[name].done():
+                            watchers[name] = group.create_task(self._watch(name))
                 await asyncio.sleep(POLL_SECONDS)
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Piece], None]:

@@ -13,7 +13,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from rollbook.consumers.models.conversion import DTYPES, to_torch
 from rollbook.pipeline.weights import chain
 from rollbook.pipeline.weights.tensors import Weights
-from rollbook.schemas.config import Precision
+from rollbook.schemas.config.values import Precision
 from rollbook.schemas.errors import InputError, describe
 
 

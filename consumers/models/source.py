@@ -8,7 +8,7 @@ import xxhash
 
 from rollbook.infra.store import map_file
 from rollbook.schemas.errors import InputError, describe
-from rollbook.schemas.manifest import ModelFacts
+from rollbook.schemas.manifest import Manifest, ModelFacts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,6 +27,15 @@ def locate(name: str) -> Path:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         raise InputError(f"config key model: {name} is not a folder and cannot be fetched: {describe(error)}") from None
+
+
+def find(manifest: Manifest) -> Path:
+    """A run's first weights, on a host that need not be the one that made the run."""
+    folder = Path(manifest.model.source)
+    folder = folder if folder.is_dir() else locate(manifest.config.model)
+    if fingerprint(folder) != manifest.model.hash:
+        raise InputError(f"config key model: {folder} does not hold the model that the run began with")
+    return folder
 
 
 def fingerprint(folder: Path) -> str:

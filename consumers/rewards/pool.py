@@ -11,8 +11,8 @@ from msgspec import Raw
 
 from rollbook.consumers.rewards import host
 from rollbook.consumers.rewards.host import Answer, Greeting
-from rollbook.infra.processes import Child
-from rollbook.schemas.config import RewardConfig
+from rollbook.infra.processes import Child, module
+from rollbook.schemas.config.rollout import RewardConfig
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.records import Prompt
 
@@ -43,7 +43,7 @@ class _Grader:
         self._reader, self._writer = await asyncio.open_connection(sock=ours)
         with theirs:
             arguments = [host.__name__, str(theirs.fileno()), self._config.name, self._config.folder or "."]
-            self._child = Child(arguments, keep=[theirs.fileno()])
+            self._child = Child(module(*arguments), keep=[theirs.fileno()])
         try:
             greeting = await self._receive(Greeting, _START_SECONDS)
         except RewardError as error:

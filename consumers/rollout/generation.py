@@ -7,7 +7,7 @@ from contextlib import aclosing
 
 from rollbook.consumers.engines.engine import Draw, Engine, Request
 from rollbook.consumers.rollout.drafts import Draft
-from rollbook.schemas.config import RolloutConfig
+from rollbook.schemas.config.rollout import RolloutConfig
 from rollbook.schemas.errors import InputError, UnavailableError
 from rollbook.schemas.records import Lease
 
@@ -29,11 +29,12 @@ class Generator:
     async def finish(self, lease: Lease, drafts: list[Draft], alive: Callable[[], None]) -> None:
         """Generate until every draft is finished, asking again only for those that are not."""
         config, prompt, version = self._config, lease.prompt.tokens, lease.version
+        sampling = lease.prompt.sampling or config
         failures: Counter[int] = Counter()  # in a row, with no token in between
         while unfinished := {draft.index: draft for draft in drafts if not draft.finish_reason}:
             draws = [draft.draw() for draft in unfinished.values()]
             request = Request(
-                prompt, draws, config.temperature, config.top_p, self._stop_tokens, version, lease.claim.task
+                prompt, draws, sampling.temperature, sampling.top_p, self._stop_tokens, version, lease.claim.task
             )
             errors = await self._attempt(request, unfinished, alive)
             for draw in draws:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from rollbook.infra.store import FileStore
+from rollbook.infra.store import Store
 from rollbook.pipeline import packs
 from rollbook.pipeline.queue import Queue
 from rollbook.schemas.records import Claim, Result
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 class Outbox:
-    def __init__(self, queue: Queue, store: FileStore) -> None:
+    def __init__(self, queue: Queue, store: Store) -> None:
         self._queue, self._store = queue, store
         self._waiting: list[tuple[Claim, Group]] = []
         self._sent = asyncio.Event()  # set once those now waiting are committed

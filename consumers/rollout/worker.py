@@ -15,7 +15,7 @@ from rollbook.consumers.rewards.pool import RewardError, Scorer
 from rollbook.consumers.rollout.drafts import Draft, seed_of
 from rollbook.consumers.rollout.generation import Generator, OutageError, TaskError
 from rollbook.consumers.rollout.outbox import Outbox
-from rollbook.infra.store import FileStore
+from rollbook.infra.store import Store
 from rollbook.infra.tasks import race
 from rollbook.pipeline import packs
 from rollbook.pipeline.queue import Queue
@@ -52,7 +52,7 @@ class Worker:
         reporter: Reporter,
         manifest: Manifest,
         queue: Queue,
-        store: FileStore,
+        store: Store,
         engine: Engine,
         scorer: Scorer,
         decode: Callable[[list[int]], str],
@@ -154,14 +154,15 @@ class Worker:
                 self._reporter.say("generating")
 
     async def _drafts(self, lease: Lease) -> list[Draft]:
-        task, sizes = lease.claim.task, (self._config.max_new_tokens, len(lease.prompt.tokens))
+        sampling = lease.prompt.sampling or self._config
+        task, sizes = lease.claim.task, (sampling.max_new_tokens, len(lease.prompt.tokens))
         if lease.partial:
             try:
                 [group] = await asyncio.to_thread(packs.read, self._store, [lease.partial])
                 return [Draft.resume(sample, *sizes) for sample in group.samples]
             except DamagedError as error:
                 logger.warning("task %s starts again: %s", task, error)
-        return [Draft(index, seed_of(self._seed, task, index), *sizes) for index in range(self._config.samples)]
+        return [Draft(index, seed_of(self._seed, task, index), *sizes) for index in range(sampling.samples)]
 
     async def _give_back(self, jobs: list[_Job], reason: str, *, failed: bool) -> None:
         await self._save(jobs)

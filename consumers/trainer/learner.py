@@ -17,7 +17,7 @@ from rollbook.consumers.models import forward, loading
 from rollbook.consumers.models.conversion import DTYPES, from_torch, to_torch
 from rollbook.consumers.trainer import grpo
 from rollbook.pipeline.weights.tensors import Tensor, Weights
-from rollbook.schemas.config import TrainConfig
+from rollbook.schemas.config.train import TrainConfig
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.records import Metrics
 from rollbook.schemas.samples import Group

@@ -2,16 +2,20 @@
 
 import secrets
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from anyio.from_thread import BlockingPortal
 
+from rollbook.consumers.trainer.charts import charts
 from rollbook.consumers.trainer.publisher import Publisher
-from rollbook.infra.store import FileStore
+from rollbook.infra.store import Store
 from rollbook.pipeline import packs
+from rollbook.pipeline.folder import RunFolder
 from rollbook.pipeline.queue import Queue
 from rollbook.pipeline.weights.chain import Writer
 from rollbook.schemas.config import Config
+from rollbook.schemas.manifest import Manifest
 from rollbook.schemas.records import Cursor, Version
 from rollbook.schemas.samples import Group
 
@@ -28,8 +32,11 @@ class Step(NamedTuple):
 class Link(Publisher):
     """Making one fences the run's trainer before it. `portal` leads to the event loop that `queue` lives on."""
 
-    def __init__(self, queue: Queue, portal: BlockingPortal, store: FileStore, config: Config) -> None:
+    def __init__(
+        self, queue: Queue, portal: BlockingPortal, store: Store, config: Config, chart: Callable[[Version], None]
+    ) -> None:
         self._queue, self._portal, self._store, self._steps = queue, portal, store, config.train.steps
+        self._chart = chart
         self._name = secrets.token_hex(8)
         portal.call(queue.join_trainer, self._name)
         super().__init__(Writer(store, config.weights, portal.call(queue.versions)), self._tell)
@@ -47,3 +54,14 @@ class Link(Publisher):
 
     def _tell(self, version: Version) -> None:
         self._portal.call(self._queue.publish, self._name, version)
+        self._chart(version)
+
+
+@contextmanager
+def linked(queue: Queue, portal: BlockingPortal, folder: RunFolder, manifest: Manifest) -> Iterator[Link]:
+    with charts(folder, manifest) as chart:
+        link = Link(queue, portal, folder.store, manifest.config, chart)
+        try:
+            yield link
+        finally:
+            link.flush()

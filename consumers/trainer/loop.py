@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
-from rollbook.consumers.models import loading
+from rollbook.consumers.models import loading, source
 from rollbook.consumers.trainer.learner import Learner
 from rollbook.consumers.trainer.link import Link
 from rollbook.pipeline import checkpoints
@@ -57,7 +56,7 @@ def _restore(link: Link, folder: RunFolder, manifest: Manifest) -> tuple[Learner
     config = manifest.config
     device = loading.claim_device(config.train.device, config.train.threads, shared=config.train.max_staleness > 0)
     if link.flush() is None:
-        link.publish(loading.read_source(Path(manifest.model.source), config.weights.dtype), 0)
+        link.publish(loading.read_source(source.find(manifest), config.weights.dtype), 0)
         link.flush()
     learner = Learner(folder.model, chain.read_first(folder.store), config.train, config.rollout.temperature, device)
     torch.manual_seed(config.seed)

@@ -4,10 +4,10 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from rollbook.infra.store import FileStore
+from rollbook.infra.store import Store, names
 from rollbook.pipeline.weights import delta, hashing, tensors
 from rollbook.pipeline.weights.tensors import Tensor, Weights
-from rollbook.schemas.config import WeightsConfig
+from rollbook.schemas.config.train import WeightsConfig
 from rollbook.schemas.errors import DamagedError, InputError, RollbookError
 from rollbook.schemas.records import Metrics, Stored, Version
 
@@ -21,7 +21,7 @@ def main_dtype(weights: Weights) -> str:
     return max(weights.values(), key=lambda tensor: len(tensor.data)).dtype
 
 
-def read_anchor(store: FileStore, version: Version) -> dict[str, Tensor]:
+def read_anchor(store: Store, version: Version) -> dict[str, Tensor]:
     """Read-only views of an anchor that matches its hash."""
     assert version.anchor
     name = version.anchor.name
@@ -33,12 +33,12 @@ def read_anchor(store: FileStore, version: Version) -> dict[str, Tensor]:
     return weights
 
 
-def read_first(store: FileStore) -> dict[str, Tensor]:
+def read_first(store: Store) -> dict[str, Tensor]:
     """The weights that the run began with. They are never retired, and their file's name holds their hash."""
-    names = [name for name in store.names(FOLDER) if _id(name) == 0]
-    if len(names) != 1:
-        raise DamagedError(f"{store.root / FOLDER} should hold one file of version 0, and holds {len(names)}")
-    return read_anchor(store, Version(0, 0, names[0].partition("-")[2].partition(".")[0], 0, Stored(names[0], 0), None))
+    found = [name for name in names(store, FOLDER) if id_of(name) == 0]
+    if len(found) != 1:
+        raise DamagedError(f"{store.location}/{FOLDER} should hold one file of version 0, and holds {len(found)}")
+    return read_anchor(store, Version(0, 0, found[0].partition("-")[2].partition(".")[0], 0, Stored(found[0], 0), None))
 
 
 def routes(versions: Sequence[Version], held: Version | None) -> list[tuple[Version | None, Sequence[Version]]]:
@@ -60,7 +60,7 @@ def routes(versions: Sequence[Version], held: Version | None) -> list[tuple[Vers
 class Tracker(ABC):
     """A copy of the weights that moves along the chain. Whatever fails, it matches the hash of `version`."""
 
-    def __init__(self, store: FileStore) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self.version: Version | None = None
 
@@ -103,7 +103,7 @@ class Tracker(ABC):
 class Follower(Tracker):
     """A copy in memory."""
 
-    def __init__(self, store: FileStore) -> None:
+    def __init__(self, store: Store) -> None:
         super().__init__(store)
         self.weights: dict[str, Tensor] = {}
 
@@ -117,15 +117,15 @@ class Follower(Tracker):
 class Writer:
     """Adds to the chain. Only the run's one trainer may have a writer."""
 
-    def __init__(self, store: FileStore, config: WeightsConfig, versions: Sequence[Version]) -> None:
+    def __init__(self, store: Store, config: WeightsConfig, versions: Sequence[Version]) -> None:
         self._store, self._config = store, config
         self._anchors = [version.id for version in versions if version.anchor]
         self.newest = versions[-1] if versions else None
         self._weights = self._rebuild(versions) if versions else None
+        self._retired = 0
         store.sweep(FOLDER)
-        for name in store.names(FOLDER):
-            if _id(name) > (self.newest.id if self.newest else -1):  # written, but never published
-                store.delete(name)
+        self._strays = names(store, FOLDER)
+        self._drop_strays(versions)
 
     def write(self, weights: Weights, step: int, metrics: Metrics | None = None) -> Version | None:
         """Store the next version, unless these are the newest one's bytes and step.
@@ -152,10 +152,21 @@ class Writer:
 
     def retire(self) -> None:
         """Delete what the newest version says is not kept. Call it only once that version is published."""
-        if self.newest and self.newest.oldest:
-            for name in self._store.names(FOLDER):
-                if 0 < _id(name) < self.newest.oldest:
+        assert self.newest
+        self._drop_strays([self.newest])
+        if self.newest.oldest > self._retired:
+            self._retired = self.newest.oldest
+            for name in names(self._store, FOLDER):
+                if 0 < id_of(name) < self._retired:
                     self._store.delete(name)
+
+    def _drop_strays(self, published: Sequence[Version]) -> None:
+        """A file that an earlier trainer left goes only once its id is taken: until then it may yet be published."""
+        own = {version.id: version.files() for version in published}
+        for name in self._strays:
+            if id_of(name) in own and name not in own[id_of(name)]:
+                self._store.delete(name)
+        self._strays = [name for name in self._strays if id_of(name) > max(own, default=-1)]
 
     def _oldest(self, id: int) -> int:
         """The anchor that the oldest version to keep is built on."""
@@ -172,6 +183,6 @@ class Writer:
         return follower.weights
 
 
-def _id(name: str) -> int:
+def id_of(name: str) -> int:
     digits = name.removeprefix(f"{FOLDER}/").partition("-")[0]
     return int(digits) if digits.isdecimal() else -1

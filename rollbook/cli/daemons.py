@@ -2,82 +2,107 @@
 
 import logging
 import re
-from pathlib import Path
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
 from rollbook.cli.options import RunArgument
-from rollbook.schemas.errors import InputError
+from rollbook.schemas.errors import EXIT_CODE, InputError, RollbookError, describe
 
 if TYPE_CHECKING:
-    from rollbook.pipeline.folder import RunFolder
+    from rollbook.daemon import Daemon
 
 app = typer.Typer()
+Host = Annotated[str | None, Option(envvar="ROLLBOOK_HOST", help="The address to listen on. Default: network.host.")]
+Port = Annotated[int, Option(min=0, max=65535, help="Also serves /health, /ready and /metrics. Default: any.")]
+Name = Annotated[str | None, Option(help="Each needs its own. Default: the role and this host's name.")]
 
 
 @app.command()
-def serve(run: RunArgument) -> None:
+def serve(run: RunArgument, host: Host = None, port: Port = 0) -> None:
     """Run the coordinator alone."""
-    from rollbook import roles
+    from rollbook.roles import coordinator
 
-    roles.serve(_start(run))
-
-
-@app.command()
-def produce(run: RunArgument) -> None:
-    """Run the producer alone."""
-    from rollbook import roles
-
-    roles.produce(_start(run))
+    with _daemon(run, "coordinator", host, port) as daemon:
+        coordinator.run(daemon)
 
 
 @app.command()
-def rollout(run: RunArgument, name: Annotated[str, Option(help="Each worker needs its own.")] = "rollout-1") -> None:
-    """Run one rollout worker alone."""
-    from rollbook import roles
+def produce(run: RunArgument, host: Host = None, port: Port = 0) -> None:
+    """Run the producer alone: the prompt files and, on Kafka, the topics."""
+    from rollbook.roles import producer
 
-    roles.rollout(_start(run), _checked(name))
+    with _daemon(run, "producer", host, port) as daemon:
+        producer.run(daemon)
+
+
+@app.command()
+def rollout(run: RunArgument, name: Name = None, host: Host = None, port: Port = 0) -> None:
+    """Run one rollout worker alone. It can join and leave a live run."""
+    from rollbook.roles import rollout
+
+    with _daemon(run, _named("rollout", name), host, port) as daemon:
+        rollout.run(daemon)
 
 
 @app.command()
 def engine(
     run: RunArgument,
-    name: Annotated[str, Option(help="Each engine needs its own.")] = "engine-1",
+    name: Name = None,
     url: Annotated[str | None, Option(help="Attach this running SGLang server.")] = None,
     gpu: Annotated[list[int] | None, Option(min=0, help="A GPU to use. Repeat it for tensor parallelism.")] = None,
+    host: Host = None,
+    port: Port = 0,
 ) -> None:
     """Run one engine alone. It can join and leave a live run."""
-    from rollbook import roles
     from rollbook.schemas.config import checked_url
 
-    folder, gpus = _start(run), gpu or []
-    if url or folder.manifest().config.engine.kind == "sglang":
-        roles.sglang_engine(folder, _checked(name), gpus, url and checked_url(url, "--url"))
-    elif len(gpus) > 1:
-        raise InputError("a local engine uses one --gpu")
-    else:
-        roles.local_engine(folder, _checked(name), gpus)
+    gpus = gpu or []
+    with _daemon(run, _named("engine", name), host, port) as daemon:
+        if url or daemon.config.engine.kind == "sglang":
+            from rollbook.roles import sglang_engine
+
+            sglang_engine.run(daemon, gpus, url and checked_url(url, "--url"))
+        elif len(gpus) > 1:
+            raise InputError("a local engine uses one --gpu")
+        else:
+            from rollbook.roles import local_engine
+
+            local_engine.run(daemon, gpus)
 
 
 @app.command()
-def trainer(run: RunArgument) -> None:
+def trainer(run: RunArgument, host: Host = None, port: Port = 0) -> None:
     """Run the trainer alone."""
-    from rollbook import roles
+    from rollbook.roles import trainer
 
-    roles.trainer(_start(run))
+    with _daemon(run, "trainer", host, port) as daemon:
+        trainer.run(daemon)
 
 
-def _checked(name: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]{0,63}", name) or name in ("train", "trainer", "producer", "coordinator"):
+def _named(role: str, name: str | None) -> str:
+    name = name or f"{role}-{socket.gethostname()}"[:64]
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name) or name in ("train", "trainer", "producer", "coordinator", "gc"):
         raise InputError("--name must be up to 64 letters, digits, dots and dashes, and not the name of another role")
     return name
 
 
-def _start(run: Path) -> "RunFolder":
+@contextmanager
+def _daemon(run: str, name: str, host: str | None, port: int) -> Iterator["Daemon"]:
+    """However it ends, the log says so in its own form."""
+    from rollbook.daemon import Daemon
+    from rollbook.infra import logs
     from rollbook.pipeline.folder import RunFolder
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("rollbook").setLevel(logging.INFO)
-    return RunFolder(run)
+    folder = RunFolder(run)
+    logs.configure(name, folder.location)
+    try:
+        yield Daemon(folder, name, host, port)
+    except Exception as error:
+        expected = isinstance(error, RollbookError | OSError)
+        logging.getLogger(__name__).critical("%s", describe(error), exc_info=not expected)
+        raise typer.Exit(EXIT_CODE if expected else 1) from None

@@ -3,13 +3,13 @@
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from rollbook.cli.options import AsJson, Assignments, RunArgument
-from rollbook.schemas.errors import InputError, printable
+from rollbook.cli.options import AsJson, RunArgument, as_json_text
+from rollbook.schemas.errors import printable
 
 app = typer.Typer()
 _SHOWN_PROBLEMS = 50
@@ -30,7 +30,7 @@ def status(
         found = opened.status()
         if watch and not as_json and sys.stdout.isatty():
             print("\x1b[H\x1b[2J", end="")
-        print(_json(found) if as_json else status_text(found), flush=True)
+        print(as_json_text(found) if as_json else status_text(found), flush=True)
         if not watch:
             return
         time.sleep(1)
@@ -44,7 +44,7 @@ def audit(run: RunArgument, as_json: AsJson = False) -> None:
 
     found = Run(run).audit()
     if as_json:
-        print(_json({"submitted": found.submitted, **found.fates, "problems": found.problems}))
+        print(as_json_text({"submitted": found.submitted, **found.fates, "problems": found.problems}))
     else:
         print(fates_line(found.submitted, found.fates))
         for problem in found.problems[:_SHOWN_PROBLEMS]:
@@ -64,36 +64,3 @@ def weights(
 
     version = Run(run).save_weights(out, step)
     print(printable(f"Wrote step {version.step} (version {version.id}, hash {version.hash}) to {out}"))
-
-
-@app.command()
-def prompts(
-    file: Annotated[Path, Argument(help="JSONL or Parquet.", show_default=False)],
-    as_json: AsJson = False,
-    assignments: Assignments = None,
-) -> None:
-    """Show a file's prompts and labels as they will be read."""
-    from rollbook import settings
-    from rollbook.producers.fields import extract
-    from rollbook.producers.files import PromptFile
-    from rollbook.schemas.config import parse_config
-
-    config = parse_config({"model": "none"} | settings.from_assignments(assignments or [])).prompts
-    rows, errors = 0, []
-    for row in PromptFile(file).in_order():
-        rows += 1
-        try:
-            prompt, label, *_ = extract(row.read(), config)
-        except InputError as error:
-            errors.append(f"{row.origin}: {error}")
-        else:
-            plain = f"{row.origin}  {_json(prompt)}  label {_json(label)}"
-            print(_json({"prompt": prompt, "label": label}) if as_json else printable(plain))
-    if errors or not rows:
-        raise InputError(f"{len(errors)} of {rows} rows cannot be used. {errors[0]}" if rows else f"{file} has no rows")
-
-
-def _json(value: Any) -> str:
-    import msgspec
-
-    return msgspec.json.encode(value).decode()

@@ -12,7 +12,7 @@ from rollbook.schemas.errors import InputError, printable
 app = typer.Typer()
 DEMO = Path(__file__).parent.parent / "demo" / "demo.toml"
 ConfigArgument = Annotated[Path | None, Argument(metavar="[CONFIG.toml]", help="Without it, the run's own config.")]
-RunOption = Annotated[Path | None, Option("--run", metavar="DIR", help="The run's folder. Default: runs/CONFIG.")]
+RunOption = Annotated[str | None, Option("--run", metavar="DIR", help="A folder or s3:// URL. Default: runs/CONFIG.")]
 
 
 @app.command()
@@ -39,9 +39,8 @@ def train(
         return
     progress = display.Progress()
     with progress.live, Run.claimed(path, config, overrides) as opened:
-        progress.note(
-            f"Run {path}, with {opened.config.model}; the roles' logs are in {path / opened.folder.logs.name}"
-        )
+        logs = opened.folder.logs if opened.folder.remote else Path(path, opened.folder.logs.name)
+        progress.note(f"Run {path}, with {opened.config.model}; the roles' logs are in {logs}")
         stopped_by = supervise(opened.folder, opened.config, progress)
     status = opened.status()
     print(display.summary_text(status, opened.versions()))
@@ -62,7 +61,7 @@ def create(config: ConfigArgument = None, run: RunOption = None, assignments: As
     from rollbook.run import Run
 
     created = Run.create(_run_path(config, run), config, settings.from_assignments(assignments or []))
-    print(printable(str(created.folder.path)))
+    print(printable(created.folder.location))
 
 
 @app.command()
@@ -78,15 +77,38 @@ def retry(
         raise InputError(f"{min(missed)} is not a task that died in a rollout, so it cannot be retried")
 
 
-def _run_path(config: Path | None, run: Path | None) -> Path:
-    if run and not config and not (run / "run.json").is_file():
+@app.command()
+def scale(
+    run: RunArgument,
+    workers: Annotated[int | None, Option(help="Rollout workers.")] = None,
+    engines: Annotated[int | None, Option(help="Engines that `train` starts.")] = None,
+) -> None:
+    """Change how many workers and engines a run has, while it runs."""
+    from rollbook.run import Run
+
+    (opened := Run(run)).scale(workers=workers, engines=engines)
+    print(f"Workers: {opened.config.rollout.workers}. Engines: {opened.config.own_engines()}.")
+
+
+@app.command()
+def copy(run: RunArgument, out: Annotated[Path, Argument(help="A new or empty folder.", show_default=False)]) -> None:
+    """Copy a run, even a live one, to a folder that needs neither Kafka nor S3."""
+    from rollbook.run import Run
+
+    print(printable(Run(run).copy(out).folder.location))
+
+
+def _run_path(config: Path | None, run: str | None) -> str:
+    from rollbook.pipeline.folder import RunFolder
+
+    if run and not config and not RunFolder(run).exists():
         raise InputError(f"{run} is not a run; give a config file to create it")
     if not run and not config:
         raise InputError("give a config file, or --run with the folder of a run to go on with")
-    return run or Path("runs", config.stem if config else "")
+    return run or str(Path("runs", config.stem if config else ""))
 
 
-def _show_plan(path: Path, config: Path | None, overrides: dict[str, str | None]) -> None:
+def _show_plan(path: str, config: Path | None, overrides: dict[str, str | None]) -> None:
     import msgspec
 
     from rollbook import preparation

@@ -1,14 +1,13 @@
 import asyncio
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import AsyncExitStack
 
 import pytest
 
 from rollbook.consumers.engines.engine import Draw, Engine, Request
-from rollbook.consumers.engines.pool import Pool
 from rollbook.infra import rpc
 from rollbook.schemas.errors import InputError
 from tests.support.fakes import FakeEngine
-from tests.support.runs import collect, local_engine, logprobs_of, running, tokens_of
+from tests.support.runs import collect, local_engine, logprobs_of, pool_of, running, served, tokens_of
 from tests.support.sglang import attached
 
 PROMPT = [1, 40, 41, 42]
@@ -24,14 +23,14 @@ async def engine(request, tiny_model, tmp_path):
             yield (await enter(attached(request.getfixturevalue("sglang_server"), tiny_model, tmp_path))).engine
         elif request.param == "pool":
             members = {name: await enter(local_engine(tiny_model)) for name in "ab"}
-            pool = Pool(members.keys, lambda name: nullcontext(members[name]))
+            pool = pool_of(members)
             await enter(running(pool.run()))
             await pool.joined.wait()
             yield pool
         elif request.param == "local":
             yield await enter(local_engine(tiny_model))
         else:
-            endpoint = await enter(rpc.serve(Engine, await enter(local_engine(tiny_model))))
+            endpoint = await enter(served(Engine, await enter(local_engine(tiny_model))))
             yield await enter(rpc.connect(Engine, "it", lambda: endpoint, 0))
 
 

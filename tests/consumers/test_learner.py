@@ -13,7 +13,7 @@ from rollbook.consumers.trainer import grpo
 from rollbook.consumers.trainer.learner import Learner
 from rollbook.pipeline import checkpoints
 from rollbook.pipeline.weights.hashing import digest
-from rollbook.schemas.config import TrainConfig
+from rollbook.schemas.config.train import TrainConfig
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.records import Cursor
 from rollbook.schemas.samples import MaskSpan

@@ -9,7 +9,7 @@ from rollbook.consumers.engines.engine import Draw, Request
 from rollbook.consumers.engines.local import sampling
 from rollbook.consumers.engines.local.decoder import Decoder, Sequence
 from rollbook.consumers.models import forward, loading
-from rollbook.schemas.config import EngineConfig
+from rollbook.schemas.config.engines import EngineConfig
 from rollbook.schemas.errors import InputError, UnavailableError
 from tests.support.models import ARCHITECTURES, make_model, reference_logprobs, weights_of
 from tests.support.queues import version

@@ -1,16 +1,15 @@
 import asyncio
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing
 
 import pytest
 
 from rollbook.consumers.engines import pool as pool_module
 from rollbook.consumers.engines.engine import Draw, EngineState, Request
-from rollbook.consumers.engines.pool import Pool
 from rollbook.infra import locks
 from rollbook.schemas.errors import UnavailableError
 from tests.support.fakes import FakeEngine
 from tests.support.queues import until
-from tests.support.runs import collect, running, tokens_of
+from tests.support.runs import collect, pool_of, running, tokens_of
 
 
 class FakeMember(FakeEngine):
@@ -35,7 +34,7 @@ def members():
 async def pool(members, monkeypatch):
     monkeypatch.setattr(pool_module, "POLL_SECONDS", 0.005)
     monkeypatch.setattr(pool_module, "ANSWER_SECONDS", 0.3)
-    pool = Pool(members.keys, lambda name: nullcontext(members[name]))
+    pool = pool_of(members)
     async with running(pool.run()):
         await noticed(members)
         yield pool

@@ -10,10 +10,11 @@ from rollbook.consumers.engines.local.updater import follow
 from rollbook.consumers.models import loading
 from rollbook.consumers.models.conversion import to_torch
 from rollbook.consumers.trainer.publisher import Publisher
+from rollbook.infra.store import names
 from rollbook.pipeline.coordinator import coordinate
 from rollbook.pipeline.reporter import Reporter
 from rollbook.pipeline.weights.chain import Follower, Writer
-from rollbook.schemas.config import WeightsConfig
+from rollbook.schemas.config.train import WeightsConfig
 from rollbook.schemas.errors import InputError, UnavailableError
 from rollbook.schemas.records import Policy
 from tests.support.fakes import MemoryLog
@@ -70,7 +71,7 @@ def test_weights_that_are_not_finite_are_never_published(store, value, device):
     tensors["b"][123] = value
     with pytest.raises(InputError, match="tensor b holds NaN or infinity"):
         sender.publish(tensors, 1, dtype=torch.float16)
-    assert len(store.names("versions")) == 1
+    assert len(names(store, "versions")) == 1
     tensors["b"][123] = 2
     sender.publish(tensors, 1, dtype=torch.float16)
     sender.flush()

@@ -6,7 +6,7 @@ import pytest
 
 from rollbook.consumers.rewards.maths import last_number, math
 from rollbook.consumers.rewards.pool import RewardError, reward_pool
-from rollbook.schemas.config import RewardConfig
+from rollbook.schemas.config.rollout import RewardConfig
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.records import Prompt
 

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from rollbook.consumers.rollout.worker import Worker
+from rollbook.infra.store import names
 from rollbook.pipeline import packs
 from rollbook.pipeline.coordinator import coordinate
 from rollbook.pipeline.reporter import Reporter
@@ -162,13 +163,13 @@ async def test_a_hard_kill_costs_only_the_tokens_since_the_last_save(rig):
         async with rig.worker(max_new_tokens=40):
             await rig.reaches(ready=1)
     assert rig.engine.tokens_made == 80
-    assert rig.store.names("partials") == []
+    assert names(rig.store, "partials") == []
 
 
 async def test_a_lost_partial_means_starting_again_and_no_more(rig):
     async with rig.coordinator(1):
         await rig.interrupt_at(3)
-        rig.store.delete(*rig.store.names("partials"))
+        rig.store.delete(*names(rig.store, "partials"))
         async with rig.worker():
             await rig.reaches(ready=1)
     assert [len(draw.tokens) for draw in rig.engine.draws] == [0] * 4

@@ -6,6 +6,7 @@ import pytest
 
 from rollbook.infra import rpc
 from rollbook.schemas.errors import FencedError, InputError, UnavailableError
+from tests.support.runs import served
 
 
 class Counter:
@@ -29,7 +30,7 @@ class Counter:
 
 
 async def test_calls_streams_and_errors_cross_the_wire():
-    async with rpc.serve(Counter, Counter()) as endpoint, rpc.connect(Counter, "it", lambda: endpoint, 0) as remote:
+    async with served(Counter, Counter()) as endpoint, rpc.connect(Counter, "it", lambda: endpoint, 0) as remote:
         assert endpoint.url.startswith("http://127.0.0.1:")
         assert (await remote.add(1), await remote.add(1, b=5)) == (2, 6)
         assert [number async for number in remote.count(3)] == [0, 1, 2]
@@ -41,7 +42,7 @@ async def test_calls_streams_and_errors_cross_the_wire():
 
 async def test_an_error_in_mid_stream_follows_what_came_before_it():
     numbers = []
-    async with rpc.serve(Counter, Counter()) as endpoint, rpc.connect(Counter, "it", lambda: endpoint, 0) as remote:
+    async with served(Counter, Counter()) as endpoint, rpc.connect(Counter, "it", lambda: endpoint, 0) as remote:
         with pytest.raises(UnavailableError, match=r"^too high$"):
             async for number in remote.count(9):
                 numbers.append(number)
@@ -50,13 +51,13 @@ async def test_an_error_in_mid_stream_follows_what_came_before_it():
 
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer guess"}, {"Authorization": "Bearer \xe9"}])
 async def test_a_call_without_the_token_is_refused(headers):
-    async with rpc.serve(Counter, Counter()) as endpoint, aiohttp.ClientSession() as session:
+    async with served(Counter, Counter()) as endpoint, aiohttp.ClientSession() as session:
         assert (await session.post(f"{endpoint.url}/add", headers=headers)).status == 401
 
 
 async def test_closing_a_stream_cancels_it_on_the_server():
     target = Counter()
-    async with rpc.serve(Counter, target) as endpoint, rpc.connect(Counter, "it", lambda: endpoint, 0) as remote:
+    async with served(Counter, target) as endpoint, rpc.connect(Counter, "it", lambda: endpoint, 0) as remote:
         stream = remote.count(10**6, fail_at=-1)
         await anext(stream)
         await stream.aclose()
@@ -80,6 +81,6 @@ async def test_a_call_waits_for_a_server_to_come_up_but_not_for_ever():
     async with rpc.connect(Counter, "it", locate, 10) as remote:
         call = asyncio.create_task(remote.add(1))
         await asyncio.sleep(0.05)
-        async with rpc.serve(Counter, Counter()) as endpoint:
+        async with served(Counter, Counter()) as endpoint:
             endpoints.append(endpoint)
             assert await call == 2

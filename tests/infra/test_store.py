@@ -1,5 +1,6 @@
 import pytest
 
+from rollbook.infra.store import names
 from rollbook.schemas.errors import DamagedError, InputError
 
 
@@ -7,9 +8,9 @@ from rollbook.schemas.errors import DamagedError, InputError
 def test_a_file_comes_back_even_after_it_is_deleted(store, size):
     assert store.put("a/b", [b"x" * size, memoryview(b"")]) == size
     data = store.get("a/b")
-    assert store.names("a") == ["a/b"]
+    assert names(store, "a") == ["a/b"]
     store.delete("a/b")
-    assert (bytes(data), store.names("a")) == (b"x" * size, [])
+    assert (bytes(data), names(store, "a")) == (b"x" * size, [])
     with pytest.raises(DamagedError, match="a/b is missing"):
         store.get("a/b")
 

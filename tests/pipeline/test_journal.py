@@ -3,6 +3,7 @@ import threading
 
 import pytest
 
+from rollbook.infra.store import names
 from rollbook.pipeline import committer, journal, snapshots
 from rollbook.pipeline.coordinator import coordinate
 from rollbook.schemas.errors import DamagedError, FencedError, UnavailableError
@@ -104,7 +105,7 @@ async def test_a_bad_snapshot_is_passed_over(store, monkeypatch, fault):
         async with coordinate(log, store, Policy()) as queue:
             for start in range(4):
                 await queue.submit("s", start * count, prompts(count))
-    [name] = store.names("snapshots")
+    [name] = names(store, "snapshots")
     if fault == "damaged":
         store.put(name, [bytes(store.get(name))[:-1]])
     assert snapshots.current(store, logs[0]).fates()["pending"] == 4

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from rollbook.infra.store import names
 from rollbook.pipeline import packs
 from rollbook.schemas.errors import DamagedError, InputError
 from rollbook.schemas.samples import MaskSpan, VersionSpan, from_arrow, to_arrow
@@ -85,4 +86,4 @@ def test_a_changed_pack_or_a_wrong_row_is_never_read(store):
 def test_a_malformed_sample_is_not_written(store, bad, message):
     with pytest.raises(InputError, match=message):
         packs.write(store, [group(samples=[bad])])
-    assert not store.names("packs")
+    assert not names(store, "packs")

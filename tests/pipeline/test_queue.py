@@ -7,12 +7,14 @@ import pytest
 
 from rollbook.infra import rpc
 from rollbook.infra.sqlite_log import SqliteLog
+from rollbook.infra.store import names
 from rollbook.pipeline import state
 from rollbook.pipeline.coordinator import coordinate
 from rollbook.pipeline.queue import Queue
 from rollbook.schemas.errors import FencedError, InputError
 from rollbook.schemas.records import Cursor, Policy, Prompt, Source
 from tests.support.queues import Clock, fates, lease, prompts, result, version
+from tests.support.runs import served
 
 
 class Rig:
@@ -28,7 +30,7 @@ class Rig:
         self.coordinator = await enter(coordinate(log, self.store, Policy(**policy), self.clock))
         if not self.over_http:
             return self.coordinator
-        endpoint = await enter(rpc.serve(Queue, self.coordinator))
+        endpoint = await enter(served(Queue, self.coordinator))
         return await enter(rpc.connect(Queue, "the coordinator", lambda: endpoint, 0))
 
     def wait(self, seconds):
@@ -177,7 +179,7 @@ async def test_a_late_shorter_partial_does_not_replace_a_longer_one(rig):
     await queue.release([held.claim], "stopped")
     queue = await rig.start()
     assert (await lease(queue))[0].partial.tokens == 9
-    assert rig.store.names("partials") == [saves[1].group.pack]
+    assert names(rig.store, "partials") == [saves[1].group.pack]
 
 
 async def test_named_cursors_are_independent_and_durable(rig):

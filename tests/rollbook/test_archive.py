@@ -94,7 +94,7 @@ DAMAGE = {
     "checkpoints/000003.safetensors does not match": lambda run: flip(first(run, "checkpoints/*")),
     "journal.sqlite is missing": lambda run: run.folder.journal.unlink(),
     "lacks record 5": lambda run: sql(run, "DELETE FROM log WHERE offset = 5"),
-    "record 5 of the journal": lambda run: sql(run, "UPDATE log SET record = x'00' WHERE offset = 5"),
+    "journal.sqlite does not match its hash": lambda run: sql(run, "UPDATE log SET record = x'00' WHERE offset = 5"),
     "but the journal ends at step": lambda run: sql(run, "DELETE FROM log WHERE offset > 9"),
     "became trained while it was trained": lambda run: forge(
         run, lambda past: [replace(last(past, events.Batched), step=5)]

@@ -10,9 +10,11 @@ import pytest
 
 import rollbook
 from rollbook import connections
+from rollbook.consumers.engines.engine import Member
 from rollbook.consumers.engines.sglang import client, health
 from rollbook.consumers.models import source
 from rollbook.consumers.models.conversion import to_torch
+from rollbook.infra import rpc
 from rollbook.pipeline.weights.chain import Follower
 from tests.support import sglang
 from tests.support.commands import ENVIRONMENT, Background, all_gone, assert_clean, command, sets, wait_for
@@ -122,7 +124,10 @@ def is_patching(process, staging):
 
 
 async def samples_on(run, name):
-    async with connections.engine(run.folder, name) as engine:
+    async with run.queue() as queue:
+        [address] = [report.address for report in await queue.engines() if report.role == name]
+    endpoint = rpc.Endpoint(address.url, connections.token(run.folder))
+    async with rpc.connect(Member, name, lambda: endpoint, 10) as engine:
         return (await engine.state()).samples
 
 

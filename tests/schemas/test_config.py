@@ -22,7 +22,9 @@ def test_each_shipped_config_parses(path):
 
 
 def test_the_manual_lists_every_key_and_marks_the_fixed_ones():
-    rows = dict(re.findall(r"^\| `([a-z_.]+)`( †)? \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE))
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    tables = "".join(re.findall(r"^\| Key \| Default \| Meaning \|\n(?:\|.*\n)+", manual, re.MULTILINE))
+    rows = dict(re.findall(r"^\| `([a-z_.]+)`( †)? \|", tables, re.MULTILINE))
     assert set(rows) == set(KEYS)
     assert {key for key, mark in rows.items() if mark} == {*FIXED_KEYS, "model", "prompts.path"}
 

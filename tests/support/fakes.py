@@ -9,6 +9,8 @@ from rollbook.schemas.errors import InputError
 
 
 class MemoryLog:
+    name = "the log in memory"
+
     def __init__(self, records=()):
         self.records = list(records)
         self.before_append = self.after_append = lambda: None

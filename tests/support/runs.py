@@ -2,13 +2,16 @@
 
 import asyncio
 import json
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import torch
 
 from rollbook.consumers.engines.local.decoder import Decoder
 from rollbook.consumers.engines.local.server import LocalEngine
-from rollbook.schemas.config import EngineConfig, parse_config
+from rollbook.consumers.engines.pool import Pool
+from rollbook.infra import rpc
+from rollbook.schemas.config import parse_config
+from rollbook.schemas.config.engines import EngineConfig
 from rollbook.schemas.manifest import Manifest, ModelFacts
 from tests.support.models import VOCABULARY, weights_of
 from tests.support.queues import version
@@ -17,7 +20,7 @@ FACTS = ModelFacts("", "", VOCABULARY, 512, [])
 
 
 def manifest(settings=(), needs_label=False, facts=FACTS):
-    return Manifest(1, parse_config({"model": "m", **dict(settings)}), facts, None, needs_label)
+    return Manifest(1, "id", parse_config({"model": "m", **dict(settings)}), facts, None, needs_label)
 
 
 def write_jsonl(path, rows):
@@ -45,6 +48,19 @@ async def local_engine(folder, device="cpu", *, install=True, **config):
         await engine.install(weights_of(folder), version(0))
     async with running(engine.run()):
         yield engine
+
+
+@asynccontextmanager
+async def served(interface, target, pages=None):
+    async with rpc.serve(interface, target, ["secret"], rpc.Listener(), pages or {}) as url:
+        yield rpc.Endpoint(url, "secret")
+
+
+def pool_of(members):
+    async def discover():
+        return list(members)
+
+    return Pool(discover, lambda name: nullcontext(members[name]))
 
 
 async def collect(engine, request):

@@ -23,7 +23,9 @@ from rollbook.pipeline.coordinator import coordinate
 from rollbook.pipeline.reporter import Reporter
 from rollbook.pipeline.weights.chain import Writer
 from rollbook.pipeline.weights.mirror import Mirror
-from rollbook.schemas.config import SglangConfig, WeightsConfig, parse_config
+from rollbook.schemas.config import parse_config
+from rollbook.schemas.config.engines import SglangConfig
+from rollbook.schemas.config.train import WeightsConfig
 from rollbook.schemas.records import Policy
 from tests.support.fakes import MemoryLog
 from tests.support.queues import until

@@ -16,7 +16,7 @@ from rollbook.consumers.engines.local.cohorts import Cohort, EvenCohort, PaddedC
 from rollbook.consumers.models import forward, loading
 from rollbook.consumers.models.conversion import to_torch
 from rollbook.pipeline.weights.tensors import Weights
-from rollbook.schemas.config import EngineConfig
+from rollbook.schemas.config.engines import EngineConfig
 from rollbook.schemas.records import FinishReason, Version
 
 

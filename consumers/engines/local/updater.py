@@ -28,4 +28,4 @@ async def follow(queue: Queue, follower: Follower, engine: LocalEngine, reporter
             await queue.versions(newest.id, _RETRY_SECONDS)
             continue
         await engine.install(follower.weights, newest)
-        reporter.say(f"serving version {newest.id}, hash {newest.hash}")
+        reporter.say(f"serving version {newest.id}, hash {newest.hash}", version=newest.id)

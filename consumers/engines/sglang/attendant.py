@@ -20,7 +20,7 @@ from rollbook.consumers.engines.sglang.staging import Stager
 from rollbook.infra.tasks import race
 from rollbook.pipeline.queue import Queue
 from rollbook.pipeline.reporter import Reporter
-from rollbook.schemas.config import SglangConfig
+from rollbook.schemas.config.engines import SglangConfig
 from rollbook.schemas.errors import DamagedError, RollbookError, UnavailableError
 from rollbook.schemas.records import Version
 
@@ -158,4 +158,4 @@ class Attendant:
             self._reporter.say("out of service", self._gateway.fault)
         else:
             how = f"; last updated {update.route}, in a pause of {update.pause:.3f} s" if update else ""
-            self._reporter.say(f"serving version {version.id}, hash {version.hash}{how}")
+            self._reporter.say(f"serving version {version.id}, hash {version.hash}{how}", version=version.id)

@@ -16,7 +16,7 @@ import msgspec
 from rollbook.consumers.engines.sglang.client import Client, RefusedError
 from rollbook.consumers.engines.sglang.gateway import Gateway
 from rollbook.consumers.engines.sglang.launcher import Launched
-from rollbook.schemas.config import SglangConfig
+from rollbook.schemas.config.engines import SglangConfig
 from rollbook.schemas.errors import InputError, UnavailableError
 
 POLL_SECONDS = 0.5

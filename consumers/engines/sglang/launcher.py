@@ -5,7 +5,6 @@ import re
 import secrets
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,8 @@ import msgspec
 
 import rollbook.schemas
 from rollbook.consumers.engines.sglang.client import Address
-from rollbook.infra.processes import Child, last_lines
+from rollbook.infra.hosts import free_ports
+from rollbook.infra.processes import Child, last_lines, module
 from rollbook.schemas.config import Config
 from rollbook.schemas.errors import InputError
 
@@ -69,8 +69,7 @@ def check(config: Config) -> None:
 @contextmanager
 def launch(config: Config, model: Path, gpus: Sequence[int], log: Path, label: str) -> Iterator[Launched]:
     """The server is still loading when the block begins."""
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        port = reserved.getsockname()[1]
+    [port] = free_ports(1)
     address = Address(f"http://127.0.0.1:{port}", secrets.token_hex(24), secrets.token_hex(24))
     private = model / ".launch"
     shutil.rmtree(private, ignore_errors=True)
@@ -81,7 +80,7 @@ def launch(config: Config, model: Path, gpus: Sequence[int], log: Path, label: s
         arguments = ["sglang.launch_server", "--config", str(keys), "--host", "127.0.0.1", "--port", str(port)]
         arguments += ["--model-path", str(model), "--weight-version", label, *_flags(config, gpus)]
         environment = _environment(config, private, gpus)
-        child = Child(arguments, python=python_of(config), output=output, environment=environment)
+        child = Child(module(*arguments, python=python_of(config)), output=output, environment=environment)
         try:
             yield Launched(address, child, log)
         finally:

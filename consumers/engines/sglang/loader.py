@@ -11,7 +11,7 @@ from rollbook.consumers.engines.sglang.client import Client, RefusedError, label
 from rollbook.consumers.engines.sglang.mapping import RankMapping
 from rollbook.consumers.engines.sglang.protocol import HANDLER
 from rollbook.consumers.engines.sglang.staging import Stager
-from rollbook.schemas.config import SglangConfig
+from rollbook.schemas.config.engines import SglangConfig
 from rollbook.schemas.records import Version
 
 logger = logging.getLogger(__name__)

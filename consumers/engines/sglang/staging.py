@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from rollbook.consumers.engines.sglang.mapping import RankMapping
-from rollbook.infra.store import FileStore
+from rollbook.infra.store import Store
 from rollbook.pipeline.weights import tensors
 from rollbook.pipeline.weights.chain import Tracker
 from rollbook.pipeline.weights.mirror import Change, Mirror
@@ -27,7 +27,7 @@ class Plan(Struct):
 class Stager(Tracker):
     """Moves a mirror along the chain. `plan` is None once the server can follow only by reloading it."""
 
-    def __init__(self, store: FileStore, mirror: Mirror) -> None:
+    def __init__(self, store: Store, mirror: Mirror) -> None:
         super().__init__(store)
         self.mirror, self.folder = mirror, mirror.folder / ".staging"
         self.plan: Plan | None = None

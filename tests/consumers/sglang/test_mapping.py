@@ -13,7 +13,7 @@ from rollbook.consumers.engines.sglang.staging import Stager
 from rollbook.consumers.models.conversion import from_torch, to_torch
 from rollbook.pipeline.weights.chain import Writer
 from rollbook.pipeline.weights.mirror import Mirror
-from rollbook.schemas.config import WeightsConfig
+from rollbook.schemas.config.train import WeightsConfig
 
 EXACT = {
     "whole": lambda p, w: p.view(24, 40).copy_(w),

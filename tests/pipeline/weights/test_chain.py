@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 
+from rollbook.infra.store import names
 from rollbook.pipeline.state import State
 from rollbook.pipeline.weights import chain
 from rollbook.pipeline.weights.hashing import digest
 from rollbook.pipeline.weights.tensors import Tensor
-from rollbook.schemas.config import WeightsConfig
+from rollbook.schemas.config.train import WeightsConfig
 from rollbook.schemas.errors import DamagedError
 from rollbook.schemas.events import Published
 
@@ -74,7 +75,7 @@ def test_with_two_versions_kept_a_lagging_and_a_new_engine_reach_the_newest(stor
         line.fetched_by(follower)
         assert np.array_equal(follower.weights["w"].data, weights_at(9)["w"].data)
     first = {1: 8, 3: 6, 50: 1}[anchor_every]
-    assert {int(name[9:15]) for name in store.names("versions")} == {0, *range(first, 10)}
+    assert {int(name[9:15]) for name in names(store, "versions")} == {0, *range(first, 10)}
     assert digest(chain.read_first(store)) == digest(weights_at(0))
 
 
@@ -115,7 +116,9 @@ def test_a_retrained_step_is_a_new_version_only_if_its_bytes_differ(store):
     line.grow(2)
     line.writer.write(weights_at(3), 3)
     line.restart()
-    assert len(store.names("versions")) == 3
     assert line.writer.write(weights_at(2), 2) is None
     other = line.writer.write(weights_at(7), 2)
     assert (other.id, other.step) == (3, 2)
+    assert len(names(store, "versions")) == 5  # until its id is taken, the unpublished file may be a live trainer's
+    line.writer.retire()
+    assert names(store, "versions")[3:] == other.files()

@@ -3,115 +3,20 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Struct
 
+from rollbook.schemas.config import operations, prompts, rollout, train
+from rollbook.schemas.config.engines import EngineConfig, SglangConfig
+from rollbook.schemas.config.operations import ChartsConfig, KafkaConfig, NetworkConfig, RayConfig, RetentionConfig
+from rollbook.schemas.config.prompts import PromptsConfig
+from rollbook.schemas.config.queue import QueueConfig, SupervisorConfig
+from rollbook.schemas.config.rollout import RewardConfig, RolloutConfig
+from rollbook.schemas.config.train import TrainConfig, WeightsConfig
+from rollbook.schemas.config.values import Natural, Section
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.records import Policy
-
-_LARGEST = 1e38  # keeps out infinity and NaN, and what float32 cannot hold
-Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
-Natural = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-Amount = Annotated[float, Meta(ge=0, le=_LARGEST)]
-Seconds = Annotated[float, Meta(gt=0, le=1e9)]
-Precision = Literal["auto", "float32", "bfloat16"]
-_POLICY = Policy()
-
-
-class Section(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
-
-
-class PromptsConfig(Section, frozen=True):
-    path: str | None = None
-    prompt_key: str | None = None
-    label_key: str | None = None
-    system: str | None = None
-    chat: bool = True
-    shuffle: bool = True
-    epochs: Count | None = None
-    max_tokens: Count | None = None
-
-
-class RolloutConfig(Section, frozen=True):
-    samples: Annotated[int, Meta(ge=1, le=4096)] = 8
-    max_new_tokens: Count = 256
-    temperature: Amount = 1.0
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    workers: Annotated[int, Meta(ge=1, le=256)] = 1
-    concurrency: Count = 8
-    retries: Natural = 2
-    save_seconds: Seconds = 5.0
-    timeout_seconds: Seconds = 300.0
-    outage_seconds: Seconds = 300.0
-
-
-class RewardConfig(Section, frozen=True):
-    name: str = "math"
-    folder: str | None = None
-    processes: Annotated[int, Meta(ge=1, le=256)] = 1
-    timeout_seconds: Seconds = 60.0
-
-
-class EngineConfig(Section, frozen=True):
-    kind: Literal["local", "sglang"] = "local"
-    count: Annotated[int, Meta(ge=0, le=256)] | None = None
-    gpus: tuple[Natural, ...] = ()
-    device: str = "auto"
-    precision: Precision = "auto"
-    threads: Count | None = None
-    max_samples: Count = 256
-    prefill_tokens: Count = 8192
-
-
-class SglangConfig(Section, frozen=True):
-    urls: tuple[str, ...] = ()
-    python: str | None = None
-    arguments: str = ""
-    in_place: bool = True
-    mirrors: str | None = None
-    load_seconds: Seconds = 1800.0
-    hang_seconds: Seconds = 120.0
-
-
-class TrainConfig(Section, frozen=True):
-    steps: Count = 100
-    groups: Count = 4
-    learning_rate: Amount = 1e-6
-    weight_decay: Amount = 0.0
-    clip: Amount = 0.2
-    max_gradient_norm: Annotated[float, Meta(gt=0, le=_LARGEST)] = 1.0
-    max_staleness: Natural = 0
-    drop_stale: bool = False
-    micro_batch_tokens: Count = 2048
-    checkpoint_every: Count = 10
-    keep_checkpoints: Count = 2
-    device: str = "auto"
-    precision: Precision = "auto"
-    threads: Count | None = None
-
-
-class WeightsConfig(Section, frozen=True):
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    anchor_every: Count = 50
-    keep: Count | None = None
-
-
-class QueueConfig(Section, frozen=True):
-    max_attempts: Count = _POLICY.max_attempts
-    max_pending: Count = _POLICY.max_pending
-    lease_seconds: Seconds = _POLICY.lease_seconds
-    progress_seconds: Seconds = _POLICY.progress_seconds
-    reconnect_seconds: Seconds = 120.0
-
-
-class SupervisorConfig(Section, frozen=True):
-    max_restarts: Natural = 20
-    max_dead_in_a_row: Count = 32
-    stall_seconds: Seconds = 3600.0
-    stop_seconds: Seconds = 30.0
 
 
 class Config(Section, frozen=True):
@@ -126,6 +31,11 @@ class Config(Section, frozen=True):
     weights: WeightsConfig = WeightsConfig()
     queue: QueueConfig = QueueConfig()
     supervisor: SupervisorConfig = SupervisorConfig()
+    network: NetworkConfig = NetworkConfig()
+    kafka: KafkaConfig = KafkaConfig()
+    ray: RayConfig = RayConfig()
+    charts: ChartsConfig = ChartsConfig()
+    retention: RetentionConfig = RetentionConfig()
 
     def policy(self) -> Policy:
         return Policy(
@@ -148,25 +58,7 @@ class Config(Section, frozen=True):
 
 
 # What was sampled, and what a recorded batch does to the weights, depend on these. A run keeps them for life.
-FIXED_KEYS = (
-    "seed",
-    "prompts.prompt_key",
-    "prompts.label_key",
-    "prompts.system",
-    "prompts.chat",
-    "prompts.shuffle",
-    "rollout.samples",
-    "rollout.max_new_tokens",
-    "rollout.temperature",
-    "rollout.top_p",
-    "reward.name",
-    "train.groups",
-    "train.learning_rate",
-    "train.weight_decay",
-    "train.clip",
-    "train.max_gradient_norm",
-    "weights.dtype",
-)
+FIXED_KEYS = ("seed", *prompts.FIXED, *rollout.FIXED, *train.FIXED, *operations.FIXED)
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -199,8 +91,26 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
         cause, key = re.split(r" - at `\$\.", str(error).removesuffix("`"))
         key, cause = key.partition("[")[0], cause.replace("`", "").replace(", got str", "")
         raise InputError(f"config key {key} cannot be {settings[key]!r}: {cause[0].lower()}{cause[1:]}") from None
+    prompts.check(config.prompts)
     _check_engines(config)
+    _check_cluster(config)
     return config
+
+
+def _check_cluster(config: Config) -> None:
+    kafka, ray = config.kafka, config.ray
+    if not all(re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?", broker) for broker in kafka.brokers):
+        raise InputError("each of config key kafka.brokers must be like HOST:PORT, with no scheme and no password")
+    if bool(kafka.sasl) != bool(kafka.username):
+        raise InputError("config keys kafka.sasl and kafka.username go together")
+    if (kafka.ca_file or kafka.cert_file or kafka.sasl == "PLAIN") and not kafka.tls:
+        raise InputError("config key kafka.tls must be true with a certificate, or with SASL's PLAIN password")
+    if ray.address and not re.fullmatch(r"[\w.:\[\]-]+", ray.address):
+        raise InputError("config key ray.address must be local, auto or HOST:PORT")
+    if ray.address and config.engine.gpus:
+        raise InputError("config key engine.gpus cannot be used with Ray, which chooses GPUs; set ray.engine_gpus")
+    if any(gpus and gpus > 1 and gpus % 1 for gpus in (ray.engine_gpus, ray.trainer_gpus)):
+        raise InputError("config keys ray.engine_gpus and ray.trainer_gpus must be whole numbers, or less than 1")
 
 
 def _check_engines(config: Config) -> None:

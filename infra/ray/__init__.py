@@ -1,0 +1,1 @@
+"""Ray, which places processes on a cluster's nodes and holds nothing durable."""

@@ -1,0 +1,42 @@
+"""The producer, which also carries a run's Kafka topics in and out."""
+
+import asyncio
+from collections.abc import Awaitable
+from pathlib import Path
+from typing import Any
+
+from rollbook.consumers.models.source import load_tokenizer
+from rollbook.daemon import Daemon
+from rollbook.infra.tasks import race
+from rollbook.producers import following, producer
+from rollbook.producers.files import PromptFile, fingerprint
+from rollbook.producers.intake import Intake
+from rollbook.schemas.errors import InputError
+
+
+def run(daemon: Daemon) -> None:
+    folder, manifest, config = daemon.folder, daemon.manifest, daemon.config
+    path = Path(config.prompts.path) if config.prompts.path else None
+    if not path and not manifest.topics:
+        raise InputError("config key prompts.path is not set, so there is nothing to produce")
+    if path and not config.prompts.follow and fingerprint(path) != manifest.prompts_hash:
+        raise InputError(f"config key prompts.path: {path} has changed since the run began")
+    intake = Intake(load_tokenizer(folder.model), manifest)
+
+    async def work(stop: asyncio.Event) -> None:
+        async with daemon.joined(stop.is_set) as (queue, reporter):
+            jobs: list[Awaitable[Any]] = []
+            reporter.say("reading " + " and ".join(filter(None, [config.prompts.path, manifest.topics and "Kafka"])))
+            if path and config.prompts.follow:
+                jobs.append(following.follow(queue, path, intake, reporter))
+            elif path:
+                jobs.append(producer.produce(queue, PromptFile(path), intake, config.prompts, config.seed))
+            if manifest.topics:
+                from rollbook.consumers.relay import relay
+                from rollbook.producers.topic import take_in
+
+                await race(*jobs, take_in(queue, manifest, intake), relay(folder, manifest, stop))
+            else:
+                await race(*jobs, stop.wait())
+
+    daemon.run(work)

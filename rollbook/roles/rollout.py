@@ -1,0 +1,34 @@
+"""A rollout worker."""
+
+import asyncio
+
+from rollbook import connections
+from rollbook.consumers.models.source import load_tokenizer
+from rollbook.consumers.rewards.pool import reward_pool
+from rollbook.consumers.rollout.worker import Worker
+from rollbook.daemon import Daemon
+from rollbook.infra.tasks import race
+
+_ENGINE_START_SECONDS = 60.0
+
+
+def run(daemon: Daemon) -> None:
+    folder = daemon.folder
+    tokenizer = load_tokenizer(folder.model)
+
+    def decode(tokens: list[int]) -> str:
+        return str(tokenizer.decode(tokens, skip_special_tokens=True))
+
+    async def work(stop: asyncio.Event) -> None:
+        async with daemon.joined(stop.is_set) as (queue, reporter), reward_pool(daemon.config.reward) as scorer:
+            engines = connections.engines(folder, queue)
+
+            async def roll_out() -> None:
+                reporter.say("waiting for an engine to start")
+                await race(stop.wait(), engines.joined.wait(), asyncio.sleep(_ENGINE_START_SECONDS))
+                await Worker(reporter, daemon.manifest, queue, folder.store, engines, scorer, decode).run(stop)
+
+            await race(roll_out(), engines.run())
+
+    with folder.claim(daemon.name):
+        daemon.run(work)

@@ -1,0 +1,22 @@
+"""The queue's limits, and when a run gives up."""
+
+from rollbook.schemas.config.values import Count, Natural, Seconds, Section
+from rollbook.schemas.records import Policy
+
+_POLICY = Policy()
+
+
+class QueueConfig(Section, frozen=True):
+    max_attempts: Count = _POLICY.max_attempts
+    max_pending: Count = _POLICY.max_pending
+    lease_seconds: Seconds = _POLICY.lease_seconds
+    progress_seconds: Seconds = _POLICY.progress_seconds
+    reconnect_seconds: Seconds = 120.0
+
+
+class SupervisorConfig(Section, frozen=True):
+    max_restarts: Natural = 20
+    max_dead_in_a_row: Count = 32
+    stall_seconds: Seconds = 3600.0
+    stop_seconds: Seconds = 30.0
+    silence_seconds: Seconds = 60.0
