@@ -27,7 +27,7 @@ class Terms(NamedTuple):
 def advantages(rewards: Sequence[float]) -> list[float]:
     """Rewards less their group's mean, in standard deviations. Rewards that differ by rounding alone give zeros."""
     values = np.array(rewards, np.float64)
-    scale = np.abs(values).max()
+    scale = np.abs(values).max(initial=0)
     if scale == 0 or np.ptp(values := values / scale) <= 1e-12:
         return [0.0] * len(values)
     result: list[float] = ((values - values.mean()) / (values.std(ddof=1) + 1e-6 / scale)).tolist()
@@ -38,7 +38,8 @@ def rows(groups: Sequence[Group]) -> Iterator[Row]:
     """The samples that have a gradient. Within a group they come by length, so that neighbours need little padding."""
     for group in groups:
         prompt = tuple(group.prompt_tokens.tolist())
-        scored = zip(group.samples, advantages([sample.reward or 0.0 for sample in group.samples]), strict=True)
+        samples = [sample for sample in group.samples if sample.reward is not None]
+        scored = zip(samples, advantages([sample.reward or 0.0 for sample in samples]), strict=True)
         yield from sorted((Row(prompt, s, a) for s, a in scored if a), key=lambda row: len(row.sample.tokens))
 
 
@@ -67,6 +68,7 @@ def terms(logprobs: torch.Tensor, batch: Sequence[Row], clip: float) -> Terms:
         np.concatenate([row.sample.loss_mask() for row in batch]),
     ]
     sampled, advantage, trained = (torch.from_numpy(column).to(logprobs.device) for column in columns)
+    sampled = torch.where(sampled.isnan(), logprobs.detach(), sampled)  # imported data may lack them
     difference, advantage = (logprobs - sampled)[trained], advantage[trained]
     ratio = difference.clamp(max=20).exp()  # the bound only keeps it finite
     plain, clipped = ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage

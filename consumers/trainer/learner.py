@@ -31,6 +31,7 @@ class Learner:
     ) -> None:
         """Begin at `first`, the run's version 0, whose dtypes every later version keeps."""
         self._config, self._temperature, self._device = config, temperature, device
+        self._folder = folder
         self._dtypes = {name: DTYPES[tensor.dtype] for name, tensor in first.items()}
         self._main_dtype = loading.main_dtype(first)
         dtype = loading.compute_dtype(config.precision, device, first)
@@ -47,10 +48,15 @@ class Learner:
             self._masters.values(), config.learning_rate, weight_decay=config.weight_decay, fused=True
         )
 
+    def configure(self, config: TrainConfig, temperature: float) -> None:
+        """Take the next steps under these settings."""
+        self._config, self._temperature = config, temperature
+        self._optimiser.param_groups[0].update(lr=config.learning_rate, weight_decay=config.weight_decay)
+
     def step(self, groups: Sequence[Group], number: int) -> Metrics:
         """One optimiser step. The loss is the mean over all of the batch's trained tokens."""
         started = time.monotonic()
-        samples = [sample for group in groups for sample in group.samples]
+        samples = [sample for group in groups for sample in group.samples if sample.reward is not None]
         tokens = sum(span.length for sample in samples for span in sample.mask if span.trained)
         self._optimiser.zero_grad(set_to_none=False)
         loss, clipped, mismatch, seen = self._accumulate(list(grpo.rows(groups)), tokens)
@@ -61,7 +67,7 @@ class Learner:
             self._refresh()
             self._check(groups[0], number)
         return Metrics(
-            reward=fmean(sample.reward or 0.0 for sample in samples),
+            reward=fmean(sample.reward or 0.0 for sample in samples) if samples else 0.0,
             lag=fmean(number - 1 - group.since for group in groups),
             loss=loss / max(tokens, 1) if sound else None,
             clip_fraction=clipped / seen if sound and seen else None,
@@ -76,6 +82,15 @@ class Learner:
     def weights(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.dtype]]:
         """The tensors to publish, and the dtype that each is to be rounded to."""
         return loading.export(self.model, self._masters), self._dtypes
+
+    def align(self, published: Weights) -> None:
+        """Move each master that does not round to its published value onto that value."""
+        exact = loading.build(self._folder, published, torch.float32, torch.device("cpu"))
+        for name, parameter in exact.named_parameters():
+            master, value = self._masters[name], parameter.detach().to(self._device)
+            rounded = master.to(self._dtypes.get(name, self._main_dtype)).float()
+            master.copy_(torch.where(rounded.view(torch.int32) == value.view(torch.int32), master, value))
+        self._refresh()
 
     def state(self) -> dict[str, Tensor]:
         tensors = {"random/cpu": torch.get_rng_state()}

@@ -13,7 +13,8 @@ from rollbook.infra.store import Store
 from rollbook.pipeline import packs
 from rollbook.pipeline.folder import RunFolder
 from rollbook.pipeline.queue import Queue
-from rollbook.pipeline.weights.chain import Writer
+from rollbook.pipeline.weights.chain import Follower, Writer
+from rollbook.pipeline.weights.tensors import Weights
 from rollbook.schemas.config import Config
 from rollbook.schemas.manifest import Manifest
 from rollbook.schemas.records import Cursor, Version
@@ -51,6 +52,13 @@ class Link(Publisher):
                 yield Step(batch.step, packs.read(self._store, batch.groups), after)
             elif self._portal.call(self._queue.starved):
                 return
+
+    def published(self) -> Weights:
+        """The newest version's weights."""
+        self.flush()
+        follower = Follower(self._store)
+        follower.advance(self._portal.call(self._queue.versions))
+        return follower.weights
 
     def _tell(self, version: Version) -> None:
         self._portal.call(self._queue.publish, self._name, version)
