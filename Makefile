@@ -3,17 +3,31 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python .venv --constraint constraints.txt
 
-.PHONY: demo test test-all sglang lint pins
+SERVICES := kafka or ray or s3
+# pytest ends with 5 when a marker has no tests on one side.
+EITHER := || test $$? = 5
+
+.PHONY: demo test test-all sglang services kafka lint pins
 
 demo: .venv/plain
 	$(BIN)/rollbook demo
 
 test: .venv/dev
-	$(BIN)/pytest -m "not slow and not sglang"
+	$(BIN)/pytest --numprocesses 2 -m "not (slow or sglang or browser or $(SERVICES))"
 
-# Every test, or those of one marker: make test-all MARK=slow
-test-all: .venv/dev sglang
-	$(BIN)/pytest -m "$(MARK)"
+# Every test, or those of some markers: make test-all MARK=kafka
+test-all: .venv/dev $(if $(MARK),,sglang services) $(if $(findstring sglang,$(MARK)),sglang) \
+		$(if $(filter kafka ray s3,$(MARK)),services)
+	$(BIN)/pytest -m "$(if $(MARK),($(MARK)) and )not ($(SERVICES))" $(EITHER)
+	tests/loopback $(BIN)/pytest -m "$(if $(MARK),($(MARK)) and )($(SERVICES))" $(EITHER)
+
+# Apache Kafka on loopback, until Ctrl-C: make kafka BROKERS=3
+kafka: .venv/dev
+	$(BIN)/python -m rollbook.infra.kafka.brokers $(BROKERS)
+
+# Kafka's jars, an S3 server and kcat. It needs Java 17, Maven and micromamba.
+services: .venv/dev .venv-services/ready
+	$(BIN)/python -c 'from rollbook.infra.kafka import brokers; brokers.fetch()'
 
 # SGLang for a machine with no GPU, in an environment of its own
 sglang: .venv-sglang/ready
@@ -45,4 +59,8 @@ $(BIN)/uv:
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-sglang
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-sglang --no-deps --requirement $<
 	cp -R infra/sglang-cpu/shims/* .venv-sglang/lib/python*/site-packages/
+	@touch $@
+
+.venv-services/ready:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-services --channel conda-forge seaweedfs=4.18 kafkacat=1.7.1
 	@touch $@

@@ -48,3 +48,19 @@ def sglang_server(tiny_model, tmp_path_factory):
 
     with server(tiny_model, tmp_path_factory.mktemp("sglang")) as launched:
         yield launched
+
+
+@pytest.fixture(scope="session")
+def brokers(tmp_path_factory):
+    from tests.support.services import kafka_cluster
+
+    with kafka_cluster(tmp_path_factory.mktemp("kafka"), 3) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    from tests.support.services import s3_server
+
+    with s3_server(tmp_path_factory.mktemp("s3")) as environment:
+        yield environment

@@ -115,7 +115,8 @@ class Brokers:
     def _failure(self, node: int) -> RollbookError:
         log = self._file(node, "log")
         self.close()
-        return RollbookError(f"Kafka's node {node} did not start: {''.join(last_lines(log)[-1:])} (see {log})")
+        said = [line for line in last_lines(log) if not line.startswith("\t")]
+        return RollbookError(f"Kafka's node {node} did not start: {''.join(said[-1:])} (see {log})")
 
 
 def main(

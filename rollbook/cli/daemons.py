@@ -1,7 +1,9 @@
 """Commands that run one role each. `rollbook train` starts these same commands."""
 
 import logging
+import os
 import re
+import sys
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -100,9 +102,14 @@ def _daemon(run: str, name: str, host: str | None, port: int) -> Iterator["Daemo
 
     folder = RunFolder(run)
     logs.configure(name, folder.location)
+    code = 0
     try:
         yield Daemon(folder, name, host, port)
     except Exception as error:
         expected = isinstance(error, RollbookError | OSError)
         logging.getLogger(__name__).critical("%s", describe(error), exc_info=not expected)
-        raise typer.Exit(EXIT_CODE if expected else 1) from None
+        code = EXIT_CODE if expected else 1
+    # All is durable by now. The interpreter's own ending waits for stuck threads, and has libraries write to the log.
+    sys.stdout.flush()
+    logging.shutdown()
+    os._exit(code)

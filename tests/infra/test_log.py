@@ -1,13 +1,19 @@
+import secrets
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
+from rollbook.infra.kafka import topics
+from rollbook.infra.kafka.log import KafkaLog
+from rollbook.infra.log import MAX_RECORD_BYTES
 from rollbook.infra.sqlite_log import SqliteLog
 from rollbook.schemas.errors import DamagedError, FencedError
 from tests.support.fakes import MemoryLog
+from tests.support.services import kafka_config
 
 
 @pytest.fixture
@@ -16,10 +22,16 @@ def path(tmp_path):
     return path
 
 
-@pytest.fixture(params=["sqlite", "memory"])
+@pytest.fixture(params=["sqlite", "memory", pytest.param("kafka", marks=pytest.mark.kafka)])
 def log(request, path):
-    with closing(SqliteLog(path, write=True) if request.param == "sqlite" else MemoryLog()) as log:
-        yield log
+    if request.param == "kafka":
+        config, topic = kafka_config(request.getfixturevalue("brokers")), secrets.token_hex(4)
+        topics.ensure(config, topic, log=True)
+        made = KafkaLog(config, topic, 30)
+    else:
+        made = SqliteLog(path, write=True) if request.param == "sqlite" else MemoryLog()
+    with closing(made):
+        yield made
 
 
 def test_a_new_log_is_empty(log):
@@ -32,6 +44,20 @@ def test_records_come_back_in_order_from_any_offset(log):
     assert log.end() == 100
     for offset in (0, 31, 32, 99, 100, 200):
         assert list(log.read(offset)) == list(enumerate(records))[offset:]
+
+
+def test_the_largest_records_are_read_by_two_readers_at_once_beside_appends(log):
+    records = [secrets.token_bytes(MAX_RECORD_BYTES) for _ in range(12)]
+    for record in records[:6]:
+        log.append(record)
+    with ThreadPoolExecutor() as threads:
+        readings = [threads.submit(lambda start=start: list(log.read(start))) for start in (0, 3)]
+        for record in records[6:]:
+            log.append(record)
+    for start, reading in zip((0, 3), readings, strict=True):
+        found = reading.result()
+        assert len(found) >= 6 - start
+        assert found == list(enumerate(records))[start : start + len(found)]
 
 
 def test_a_second_writer_is_refused_but_readers_are_not(path):

@@ -1,4 +1,5 @@
 import asyncio
+import secrets
 import threading
 
 import pytest
@@ -49,6 +50,27 @@ def test_a_changed_or_lost_record_is_found_and_the_journal_is_left_alone():
         with pytest.raises(DamagedError, match=message):
             writer(damaged := MemoryLog(records))
         assert damaged.records == records
+
+
+def test_a_commit_of_several_records_counts_whole_or_not_at_all():
+    log, large = MemoryLog(), [TrainerJoined(secrets.token_hex(2_500_000))]
+    writer(log).commit(large)
+    assert (len(log.records), list(journal.events(log))) == (4, large)
+    log.records.insert(3, log.records[1])
+    assert list(journal.events(log)) == large
+    log.records.pop()
+    writer(log).commit([TrainerJoined("next")])
+    assert list(journal.events(log)) == [TrainerJoined("next")]
+
+
+async def test_an_idle_coordinator_that_was_replaced_stops_answering(store, monkeypatch):
+    monkeypatch.setattr(committer, "TRUST_SECONDS", 0)
+    async with coordinate(log := MemoryLog(), store, Policy(lease_seconds=0.1)) as queue:
+        writer(log)
+        with pytest.raises(FencedError):
+            await queue.watcher
+        with pytest.raises(UnavailableError, match="taken over"):
+            await queue.heartbeat([])
 
 
 async def test_calls_that_wait_together_share_one_record(store):

@@ -93,15 +93,24 @@ class Background:
             self.process.kill()
         self.process.wait()
 
+    def until(self, condition):
+        def alive_and_true():
+            assert self.process.poll() is None, self.log.read_text()
+            return condition()
+
+        return wait_for(alive_and_true)
+
+    def wait_to_say(self, text):
+        self.until(lambda: text in self.log.read_text())
+
     def role(self, word):
         """The process whose command line has this word, once it runs."""
 
         def find():
-            assert self.process.poll() is None, self.log.read_text()
             with suppress(psutil.Error):
                 return next((child for child in self.process.children(recursive=True) if word in child.cmdline()), None)
 
-        return wait_for(find)
+        return self.until(find)
 
     def finish(self, code=0):
         assert self.process.wait(240) == code, self.log.read_text()
