@@ -7,8 +7,9 @@ from rollbook.schemas import events as e
 from rollbook.schemas.records import FATES, Claim, Fate, GroupRef, Policy, Version, task_id
 
 
-class Account(Struct, gc=False):
+class Account(Struct, gc=False, array_like=True):
     task: str
+    number: int  # in order of submission
     origin: str
     prompt_hash: int
     fate: Fate
@@ -18,26 +19,42 @@ class Account(Struct, gc=False):
     group: GroupRef | None = None  # its newest partial, then its result
     sequence: int | None = None  # once accepted
     step: int | None = None
+    samples: int | None = None  # if the task has a number of its own
+
+    @property
+    def settled(self) -> bool:
+        """Whether it has a group, and a fate that can never change."""
+        return self.sequence is not None and self.fate != "ready"
 
 
-class Accounts:
+class Accounts(Struct):
     """An event that breaks a rule is noted in `problems` and otherwise passed over."""
 
-    def __init__(self) -> None:
-        self.tasks: dict[str, Account] = {}
-        self.accepted: list[Account] = []
-        self.versions: list[Version] = []
-        self.problems: list[str] = []
-        self.step = 0
-        self.max_lag: float = 0  # the loosest bound ever configured
-        self._policy = Policy()
-        self._counts: dict[str, int] = {}
+    tasks: dict[str, Account] = {}
+    versions: list[Version] = []
+    problems: list[str] = []
+    submitted: int = 0
+    accepted: int = 0
+    compacted: int = 0  # tasks whose sequence is below this are in tables, and are forgotten here once settled
+    step: int = 0
+    max_lag: float = 0  # the loosest bound ever configured
+    policy: Policy = Policy()
+    counts: dict[str, int] = {}
 
     def fates(self) -> dict[Fate, int]:
         counts = dict.fromkeys(FATES, 0)
         for account in self.tasks.values():
             counts[account.fate] += 1
         return counts
+
+    def with_groups(self) -> list[Account]:
+        """In order of acceptance."""
+        return sorted((it for it in self.tasks.values() if it.sequence is not None), key=lambda it: it.sequence or 0)
+
+    def forget(self, compacted: int) -> None:
+        self.compacted = compacted
+        for account in list(self.tasks.values()):
+            self._forget(account)
 
     def apply(self, event: e.Event) -> None:
         match event:
@@ -61,7 +78,8 @@ class Accounts:
             case e.Accepted():
                 self._accepted(event)
             case e.Dropped(task, reason):
-                self._move(task, "ready", "stale", reason)
+                if account := self._move(task, "ready", "stale", reason):
+                    self._forget(account)
             case e.Withdrawn(tasks, reason):
                 for task in tasks:
                     self._move(task, "pending", "filtered", reason)
@@ -73,35 +91,43 @@ class Accounts:
                     self.problems.append(f"version {version.id} is of step {version.step}, which has no batch")
                 self.versions.append(version)
             case e.Configured(policy):
-                self._policy = policy
+                self.policy = policy
                 self.max_lag = max(self.max_lag, float("inf") if policy.max_staleness is None else policy.max_staleness)
 
     def _submitted(self, event: e.Submitted) -> None:
-        self._expect(f"position of source {event.source}", event.start, self._counts.get(event.source, 0))
-        self._counts[event.source] = event.start + len(event.prompts)
+        self._expect(f"position of source {event.source}", event.start, self.counts.get(event.source, 0))
+        self.counts[event.source] = event.start + len(event.prompts)
         for position, prompt in enumerate(event.prompts, event.start):
             task, hash = task_id(event.source, position), xxhash.xxh3_64_intdigest(prompt.packed_tokens)
             fate: Fate = "dead" if prompt.refused else "pending"
-            self.tasks.setdefault(task, Account(task, prompt.origin, hash, fate, prompt.refused))
+            account = Account(task, self.submitted, prompt.origin, hash, fate, prompt.refused)
+            account.samples = prompt.sampling.samples if prompt.sampling else None
+            self.submitted += self.tasks.setdefault(task, account) is account
 
     def _accepted(self, event: e.Accepted) -> None:
         result = event.result
-        self._expect("accepted group", event.sequence, len(self.accepted))
+        self._expect("accepted group", event.sequence, self.accepted)
         fate: Fate = "filtered" if result.filtered else "ready"
         if account := self._end_lease(Claim(result.group.task, result.lease), fate, result.filtered):
             account.group, account.sequence = result.group, event.sequence
-            self.accepted.append(account)
+            self.accepted += 1
+            self._forget(account)
 
     def _batched(self, event: e.Batched) -> None:
         self._expect("step", event.step, self.step + 1)
         self.step = event.step
-        if len(event.groups) != self._policy.groups:
-            self.problems.append(f"step {event.step} has {len(event.groups)} groups, not {self._policy.groups}")
+        if len(event.groups) != self.policy.groups:
+            self.problems.append(f"step {event.step} has {len(event.groups)} groups, not {self.policy.groups}")
         for group in event.groups:
             if account := self._move(group.task, "ready", "trained"):
                 account.step = event.step
                 if group != account.group:
                     self.problems.append(f"step {event.step} holds a group of {group.task} that was not accepted")
+                self._forget(account)
+
+    def _forget(self, account: Account) -> None:
+        if account.settled and (account.sequence or 0) < self.compacted:
+            del self.tasks[account.task]
 
     def _end_lease(self, claim: Claim, fate: Fate, reason: str | None = None) -> Account | None:
         if claim.task in self.tasks and self.tasks[claim.task].lease != claim.number:

@@ -1,8 +1,8 @@
-"""A run's tasks, samples and steps as Polars frames. They read the journal once, so each is one moment of the run."""
+"""A moment of a run as lazy Polars frames. A query reads only the columns, and where it can the rows, that it needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import numpy as np
@@ -10,13 +10,13 @@ import polars as pl
 import pyarrow as pa
 from polars.io.plugins import register_io_source
 
-from rollbook.infra.store import Store
-from rollbook.pipeline import packs
-from rollbook.pipeline.accounts import Account, Accounts
-from rollbook.schemas.records import Version
+from rollbook.pipeline import moment
+from rollbook.pipeline.accounts import Account
+from rollbook.pipeline.moment import Moment
+from rollbook.pipeline.tables import Table
+from rollbook.schemas import tables
+from rollbook.schemas.records import Metrics, Version
 
-_CHUNK_TOKENS = 1 << 21
-_CHUNK_GROUPS = 4096
 SAMPLES = pl.Schema(
     {
         "task_id": pl.String(),
@@ -26,72 +26,83 @@ SAMPLES = pl.Schema(
         "logprobs": pl.List(pl.Float32),
         "loss_mask": pl.List(pl.Boolean),
         "versions": pl.List(pl.Int32),
+        "length": pl.Int32(),
         "reward": pl.Float64(),
         "finish_reason": pl.String(),
         "fate": pl.String(),
         "step": pl.Int64(),
         "lag": pl.Int64(),
-        "reason": pl.String(),
-        "text": pl.String(),
-        "prompt": pl.String(),
-        "label": pl.String(),
-        "metadata": pl.String(),
-        "origin": pl.String(),
+        **dict.fromkeys(["reason", "error", "text", "prompt", "label", "metadata", "details", "origin"], pl.String()),
         "seed": pl.Int64(),
         "sequence": pl.Int64(),
+        "generate_seconds": pl.Float32(),
+        "reward_seconds": pl.Float32(),
         "routed_experts": pl.List(pl.List(pl.Int16)),
     }
 )
-_TASKS = {name: SAMPLES.get(name, pl.Int64()) for name in ("task_id", "fate", "reason", "step", "leases", "origin")}
-_STEPS = {
-    **dict.fromkeys(["step", "version", "samples", "tokens", "delta_bytes", "anchor_bytes", "whole_bytes"], pl.Int64()),
-    **dict.fromkeys(["reward", "lag", "loss", "clip_fraction", "mismatch", "gradient_norm", "seconds"], pl.Float64()),
-    "skipped": pl.Boolean(),
+_TASKS = ("task_id", "fate", "reason", "step", "leases", "origin", "sequence")
+_SPANS = {"loss_mask": ("mask_spans", "trained"), "versions": ("version_spans", "version")}
+_SOURCES = {name: (spans,) for name, (spans, _) in _SPANS.items()} | {"text": ("text", "tokens")}
+_BULKY = {"text", "prompt", "label", "metadata", "details", *(name for name, it in SAMPLES.items() if it.is_nested())}
+_KINDS = {int: pl.Int64(), float: pl.Float64(), bool: pl.Boolean()}
+_VERSIONS = {
+    **dict.fromkeys(["version", "step", "delta_bytes", "anchor_bytes", "whole_bytes"], pl.Int64()),
     "hash": pl.String(),
 }
-_SPANS = {"loss_mask": ("mask_spans", "trained"), "versions": ("version_spans", "version")}
+_METRICS = {it.name: _KINDS[(*get_args(it.type), it.type)[0]] for it in msgspec.structs.fields(Metrics)}
+_Finish = Callable[[pa.Table], pa.Table]
 
 
-def tasks(accounts: Accounts) -> pl.LazyFrame:
-    rows = [(a.task, a.fate, a.reason, a.step, a.leases, a.origin) for a in accounts.tasks.values()]
-    return pl.LazyFrame(rows, schema=_TASKS, orient="row")
+def tasks(now: Moment) -> pl.LazyFrame:
+    """In order of submission."""
+
+    def frames() -> Iterator[pl.DataFrame]:
+        for entry in now.entries:
+            yield pl.DataFrame(Table(now.store, entry).read(tables.OF_TASK)).filter(sample_index=0).drop("sample_index")
+        yield _fates(list(now.accounts.tasks.values()))
+
+    schema = _fates([]).select(_TASKS).schema
+    return pl.defer(lambda: pl.concat(frames()).sort("number").select(_TASKS), schema=schema)
 
 
-def steps(versions: Sequence[Version]) -> pl.LazyFrame:
+def versions(published: Sequence[Version]) -> pl.LazyFrame:
+    return pl.LazyFrame([_describe(version) for version in published], schema=_VERSIONS)
+
+
+def steps(published: Sequence[Version]) -> pl.LazyFrame:
     """A row for each step that was published, with its last version."""
-    rows = {
-        version.step: {
-            "step": version.step,
-            "version": version.id,
-            "hash": version.hash,
-            "delta_bytes": version.delta.size if version.delta else None,
-            "anchor_bytes": version.anchor.size if version.anchor else None,
-            "whole_bytes": version.size,
-            **(msgspec.structs.asdict(version.metrics) if version.metrics else {}),
-        }
-        for version in versions
-        if version.step
-    }
-    return pl.LazyFrame(list(rows.values()), schema=_STEPS)
+    last = {version.step: version for version in published if version.step}
+    rows = [_describe(it) | (msgspec.structs.asdict(it.metrics) if it.metrics else {}) for it in last.values()]
+    return pl.LazyFrame(rows, schema={"step": pl.Int64()} | _VERSIONS | _METRICS)
 
 
-def samples(store: Store, accounts: Accounts) -> pl.LazyFrame:
-    return register_io_source(partial(_scan, store, accounts.accepted), schema=SAMPLES)
+def samples(now: Moment) -> pl.LazyFrame:
+    return register_io_source(partial(_scan, now), schema=SAMPLES)
+
+
+def _describe(version: Version) -> dict[str, Any]:
+    sizes = (stored and stored.size for stored in (version.delta, version.anchor))
+    return dict(zip(_VERSIONS, (version.id, version.step, *sizes, version.size, version.hash), strict=True))
+
+
+def _fates(accounts: Sequence[Account]) -> pl.DataFrame:
+    return pl.DataFrame(moment.fates(accounts)).insert_column(
+        0, pl.Series("task_id", [it.task for it in accounts], pl.String)
+    )
 
 
 def _scan(
-    store: Store,
-    accepted: list[Account],
-    columns: list[str] | None,
-    predicate: pl.Expr | None,
-    limit: int | None,
-    batch_size: int | None,
+    now: Moment, columns: list[str] | None, predicate: pl.Expr | None, limit: int | None, batch_size: int | None
 ) -> Iterator[pl.DataFrame]:
     columns = list(SAMPLES) if columns is None else columns
-    needed = {"sample_index", *columns, *(predicate.meta.root_names() if predicate is not None else ())}
-    for chunk in _chunks(accepted):
-        frame = _read(store, chunk, [name for name in SAMPLES if name in needed])
-        if limit is not None:  # Polars pushes a limit down only where it comes before the filter
+    tested = set(predicate.meta.root_names()) if predicate is not None else set()
+    needed = [name for name in SAMPLES if name in {"sample_index", *columns, *tested}]
+    stored = list(dict.fromkeys(source for name in needed for source in _SOURCES.get(name, (name,))))
+    # Polars pushes a limit down only where it comes before the filter, so with a limit no row may be passed over.
+    early = predicate if limit is None and tested and not tested & _BULKY and _BULKY.intersection(needed) else None
+    for rows in _stored_rows(now, stored, early, limit):
+        frame = pl.DataFrame([_column(rows, name) for name in needed])
+        if limit is not None:
             frame = frame.head(limit)
             limit -= len(frame)
         yield (frame if predicate is None else frame.filter(predicate)).select(columns)
@@ -99,43 +110,34 @@ def _scan(
             return
 
 
-def _chunks(accepted: list[Account]) -> Iterator[list[Account]]:
-    chunk: list[Account] = []
-    tokens = 0
-    for account in accepted:
-        assert account.group
-        chunk.append(account)
-        tokens += account.group.tokens
-        if tokens >= _CHUNK_TOKENS or len(chunk) >= _CHUNK_GROUPS:
-            yield chunk
-            chunk, tokens = [], 0
-    if chunk:
-        yield chunk
+def _stored_rows(now: Moment, columns: list[str], early: pl.Expr | None, limit: int | None) -> Iterator[pa.Table]:
+    """`early` is a test on small columns, which spares reading the bulky ones of rows that fail it."""
+    tested = list(set(early.meta.root_names())) if early is not None else []
+    for table in now.tables():
+        if not _BULKY.union(*_SOURCES.values()).intersection(columns):
+            yield table.read(columns)
+            continue
+        passed = None if early is None else _passing(pl.DataFrame(table.read(tested)), early)
+        for part, end in enumerate(np.cumsum(table.sizes).tolist()):
+            mask = None if passed is None else passed[end - table.sizes[part] : end]
+            if mask is None or mask.any():
+                rows = table.read(columns, [part]).slice(0, limit)
+                rows = rows if mask is None else rows.filter(mask)
+                yield table.with_texts(rows) if "text" in columns else rows
+    accepted = now.accounts.with_groups()
+    if early is not None and {"task_id", *tables.FATE.names}.issuperset(tested):
+        accepted = [accepted[index] for index in np.flatnonzero(_passing(_fates(accepted), early))]
+    for chunk in moment.chunks(accepted):
+        yield moment.rows(now.store, chunk, columns)
 
 
-def _read(store: Store, chunk: list[Account], columns: list[str]) -> pl.DataFrame:
-    groups = packs.gather(store, [account.group for account in chunk if account.group])
-    nested = groups.column("samples")
-    fields, owners = nested.flatten(), nested.value_parent_indices()
-    fates = pa.table(
-        {
-            "fate": [a.fate for a in chunk],
-            "step": [a.step for a in chunk],
-            "lag": [a.step - 1 - a.group.since if a.step and a.group else None for a in chunk],
-            "reason": [a.reason for a in chunk],
-            "origin": [a.origin for a in chunk],
-            "sequence": [a.sequence for a in chunk],
-        }
-    )
+def _passing(frame: pl.DataFrame, test: pl.Expr) -> Any:
+    return frame.select(test.fill_null(False)).to_series().to_numpy()
 
-    def column(name: str) -> Any:
-        if name in _SPANS:
-            return _expand(fields.field(_SPANS[name][0]), _SPANS[name][1])
-        if name in fields.type.names:
-            return fields.field(name)
-        return (fates if name in fates.column_names else groups).column(name).take(owners)
 
-    return pl.DataFrame([pl.Series(name, column(name)).cast(SAMPLES[name]) for name in columns])
+def _column(rows: pa.Table, name: str) -> pl.Series:
+    values = _expand(rows[_SPANS[name][0]].combine_chunks(), _SPANS[name][1]) if name in _SPANS else rows[name]
+    return pl.Series(name, values).cast(SAMPLES[name])
 
 
 def _expand(spans: pa.Array, field: str) -> pa.Array:

@@ -1,22 +1,20 @@
 """Copies a run, live or not, into a folder that stands alone: its journal goes into SQLite with the same offsets."""
 
-import tempfile
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
 from rollbook.infra.sqlite_log import SqliteLog
-from rollbook.infra.store import MissingError, Store, names, sync_folder
+from rollbook.infra.store import MissingError, Store
 from rollbook.pipeline.audit import audit
 from rollbook.pipeline.folder import MODEL, RunFolder
+from rollbook.pipeline.founding import staged_run
 from rollbook.schemas.config.operations import KafkaConfig, NetworkConfig, RayConfig
-from rollbook.schemas.errors import DamagedError, InputError
+from rollbook.schemas.errors import DamagedError
 
-_BEFORE_JOURNAL = (MODEL, "checkpoints")  # these must not be ahead of it
-_AFTER_JOURNAL = ("partials", "packs", "versions")  # and it must not be ahead of these
+_BEFORE_JOURNAL = (MODEL, "checkpoints", "catalogue", "tables", "tasks", "scores")  # these must not be ahead of it
+_AFTER_JOURNAL = ("partials", "packs", "versions", "kept")  # and it must not be ahead of these
 _ROUNDS = 5  # a live run deletes files as they are copied, and each round has less to catch up on
 
 
@@ -32,25 +30,10 @@ def copy(source: RunFolder, out: RunFolder) -> RunFolder:
             with closing(SqliteLog(staged.journal, write=True)) as own:
                 own.extend(record for _, record in log.read(own.end()))
                 _take(source.store, staged.store, _AFTER_JOURNAL)
-                problems = audit(own, staged.store, config.rollout.samples).problems
+                problems = audit(own, staged.store, manifest).problems
             if not problems:
                 return out
         raise DamagedError(f"{source.location} cannot be copied whole: {problems[0]}")
-
-
-@contextmanager
-def staged_run(out: RunFolder) -> Iterator[RunFolder]:
-    """A hidden folder that becomes `out` if the block ends without an error."""
-    if out.remote:
-        raise InputError(f"{out.location} must be a folder")
-    if out.path.exists() and (out.path.is_file() or any(out.path.iterdir())):
-        raise InputError(f"{out.path} exists and is not an empty folder")
-    out.path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.path.parent) as scratch:
-        (staged := Path(scratch, out.name)).mkdir()
-        yield RunFolder(staged)
-        staged.replace(out.path)
-        sync_folder(out.path.parent)
 
 
 def _take(source: Store, target: Store, folders: tuple[str, ...]) -> None:
@@ -60,4 +43,7 @@ def _take(source: Store, target: Store, folders: tuple[str, ...]) -> None:
 
     with ThreadPoolExecutor(8) as threads:
         for folder in folders:
-            list(threads.map(take, sorted(set(names(source, folder)) - set(names(target, folder)))))
+            there, here = ({file[:2] for file in store.files(folder)} for store in (source, target))
+            for name, _ in here - there:
+                target.delete(name)
+            list(threads.map(take, [name for name, _ in there - here]))

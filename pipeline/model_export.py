@@ -20,9 +20,10 @@ def export(folder: RunFolder, versions: Sequence[Version], out: Path, step: int 
     """Write the last version of `step`, or the newest of all. `out` appears whole or not at all."""
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder")
-    version = _choose(versions, step)
+    oldest = chain.oldest(folder.store, versions)
+    version = _choose(versions, step, oldest)
     follower = chain.Follower(folder.store)
-    follower.advance(versions[version.oldest : version.id + 1])
+    follower.advance(versions[oldest if version.id else 0 : version.id + 1])
     out = out.resolve()
     staged = out.with_name(f".{out.name}.{secrets.token_hex(4)}")
     try:
@@ -38,13 +39,15 @@ def export(folder: RunFolder, versions: Sequence[Version], out: Path, step: int 
     return version
 
 
-def _choose(versions: Sequence[Version], step: int | None) -> Version:
+def _choose(versions: Sequence[Version], step: int | None, oldest: int) -> Version:
     if not versions:
         raise InputError("the run has published no weights yet")
     matching = [version for version in versions if step in (None, version.step)]
     if not matching:
         raise InputError(f"the run has no weights of step {step}: its steps go from 0 to {versions[-1].step}")
-    if 0 < matching[-1].id < versions[-1].oldest:
-        first = versions[versions[-1].oldest].step
-        raise InputError(f"the weights of step {step} were deleted under weights.keep; steps 0 and {first} on remain")
+    if 0 < matching[-1].id < oldest:
+        raise InputError(
+            f"the weights of step {step} were deleted under weights.keep; "
+            f"steps 0 and {versions[oldest].step} on remain, and `rollbook replay` makes the others again"
+        )
     return matching[-1]

@@ -8,23 +8,31 @@ from itertools import groupby, zip_longest
 import pyarrow as pa
 import xxhash
 
-from rollbook.infra.store import Store
+from rollbook.infra.store import MissingError, Store
+from rollbook.pipeline import catalogue
 from rollbook.schemas import samples
 from rollbook.schemas.errors import DamagedError, InputError
 from rollbook.schemas.records import GroupRef
 from rollbook.schemas.samples import Group
 
+FOLDER, PARTIALS = "packs", "partials"
+
 
 def write(store: Store, groups: Sequence[Group], *, finished: bool = True) -> list[GroupRef]:
     """Store the groups durably in one new pack."""
+    name, hash = write_rows(store, samples.to_arrow(groups, finished=finished), FOLDER if finished else PARTIALS)
+    return [GroupRef(group.task, name, hash, row, group.tokens, group.since) for row, group in enumerate(groups)]
+
+
+def write_rows(store: Store, rows: pa.RecordBatch, folder: str = FOLDER) -> tuple[str, str]:
+    """The new pack's name and hash."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, samples.SCHEMA) as writer:
-        writer.write_batch(samples.to_arrow(groups, finished=finished))
+        writer.write_batch(rows)
     data = memoryview(sink.getvalue())
-    name = f"{'packs' if finished else 'partials'}/{time.time_ns():x}-{secrets.token_hex(4)}.arrow"
+    name = f"{folder}/{time.time_ns():x}-{secrets.token_hex(4)}.arrow"
     store.put(name, [data])
-    hash = xxhash.xxh3_128_hexdigest(data)
-    return [GroupRef(group.task, name, hash, row, group.tokens, group.since) for row, group in enumerate(groups)]
+    return name, xxhash.xxh3_128_hexdigest(data)
 
 
 def read(store: Store, refs: Sequence[GroupRef]) -> list[Group]:
@@ -33,16 +41,39 @@ def read(store: Store, refs: Sequence[GroupRef]) -> list[Group]:
 
 def gather(store: Store, refs: Sequence[GroupRef]) -> pa.RecordBatch:
     """The groups' rows, in the order asked for. Each pack is opened once, and a run of its rows is not copied."""
-    opened = {key: load(store, *key) for key in dict.fromkeys((ref.pack, ref.hash) for ref in refs)}
+    opened, missing = {}, {}
+    for key in dict.fromkeys((ref.pack, ref.hash) for ref in refs):
+        try:
+            opened[key] = load(store, *key)
+        except MissingError as error:
+            missing[key[0]] = error
+    compacted = _from_tables(store, [ref for ref in refs if ref.pack in missing]) if missing else {}
+    places = []
+    for ref in refs:
+        if ref.pack in missing and ref.task not in compacted:
+            raise missing[ref.pack]
+        places.append(compacted[ref.task] if ref.pack in missing else (opened[ref.pack, ref.hash], ref.row))
     slices = []
-    for (pack, hash, _), run in groupby(enumerate(refs), lambda at: (at[1].pack, at[1].hash, at[1].row - at[0])):
-        rows = [ref.row for _, ref in run]
-        slices.append(opened[pack, hash].slice(max(0, rows[0]), len(rows)))
+    for _, run in groupby(enumerate(places), lambda at: (id(at[1][0]), at[1][1] - at[0])):
+        rows = [place for _, place in run]
+        slices.append(rows[0][0].slice(max(0, rows[0][1]), len(rows)))
     batch = slices[0] if len(slices) == 1 else pa.concat_batches(slices)
     for ref, task in zip_longest(refs, batch.column("task_id").to_pylist()):
         if ref.task != task:
             raise DamagedError(f"{ref.pack} does not hold task {ref.task} in row {ref.row}")
     return batch
+
+
+def _from_tables(store: Store, refs: Sequence[GroupRef]) -> dict[str, tuple[pa.RecordBatch, int]]:
+    """A pack is deleted only once a table holds its groups, so whoever misses the one finds the other."""
+    from rollbook.pipeline.tables import Table
+
+    found: dict[str, tuple[pa.RecordBatch, int]] = {}
+    for entry in catalogue.read(store):
+        tasks = [ref.task for ref in refs if entry.packs[0] <= ref.pack <= entry.packs[1]]
+        if tasks and (rows := Table(store, entry).groups(pa.array(tasks, pa.large_string()))):
+            found |= {task: (rows, row) for row, task in enumerate(rows.column("task_id").to_pylist())}
+    return found
 
 
 def load(store: Store, name: str, hash: str) -> pa.RecordBatch:

@@ -10,7 +10,16 @@ from rollbook.schemas.errors import DamagedError, FencedError, InputError, Rollb
 if TYPE_CHECKING:
     from rollbook.run import Run
 
-__all__ = ["DamagedError", "FencedError", "InputError", "RollbookError", "UnavailableError", "create", "open"]
+__all__ = [
+    "DamagedError",
+    "FencedError",
+    "InputError",
+    "RollbookError",
+    "UnavailableError",
+    "create",
+    "import_slime",
+    "open",
+]
 
 
 def open(path: str | PathLike[str]) -> "Run":
@@ -27,3 +36,15 @@ def create(
     from rollbook.run import Run
 
     return Run.create(path, Path(config) if config else None, settings or {})
+
+
+def import_slime(
+    path: str | PathLike[str], *dumps: str | PathLike[str], model: str | None = None, reward_key: str | None = None
+) -> "Run":
+    """Make a run of slime's `.pt` dumps, or of folders of them. No code in them is run."""
+    from rollbook import importing, settings
+    from rollbook.pipeline.folder import RunFolder
+
+    model = settings.anchored({"model": model}, Path.cwd())["model"]
+    importing.import_dumps(RunFolder(path), [Path(dump).expanduser() for dump in dumps], model, reward_key)
+    return open(path)

@@ -22,7 +22,7 @@ Launch = Callable[[Job, Path], Process]  # given the file to add its output to
 
 
 def jobs(config: Config, *, generating: bool) -> list[Job]:
-    """A run that has recorded all its batches needs nothing that is `generating`."""
+    """A run that has inherited all its batches needs nothing that is `generating`."""
     found = [Job(COORDINATOR, "serve"), Job("trainer", "trainer")]
     if not generating:
         return found
@@ -70,7 +70,7 @@ def launcher(location: str, config: Config) -> Iterator[Launch]:
 def _stays(config: Config, job: Job) -> bool:
     """Whether it needs this host's disk: for prompt files, for SQLite, or to share with an attached server."""
     return (
-        job.command == "produce"
+        job.command in ("produce", "gc")
         or job.name.startswith("attached-")
         or (job.command == "serve" and not config.kafka.brokers)
     )

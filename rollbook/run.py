@@ -1,8 +1,11 @@
-"""A run, as a Python program sees it. Imports stand inside the methods, so that each call loads only what it uses."""
+"""What a Python program can do with a run. Imports stand inside the methods, so that a call loads only what it uses."""
 
+import os
+import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,20 +15,17 @@ from msgspec.structs import replace
 
 from rollbook import connections
 from rollbook import settings as sources
-from rollbook.pipeline import journal
-from rollbook.pipeline.accounts import Accounts
+from rollbook.archive import Archive
+from rollbook.pipeline import snapshots, topics
 from rollbook.pipeline.folder import Location, RunFolder
 from rollbook.pipeline.queue import Queue
-from rollbook.schemas.config import Config, parse_config
-from rollbook.schemas.errors import DamagedError, InputError
-from rollbook.schemas.events import Published
-from rollbook.schemas.records import Cursor, Status, Version
+from rollbook.schemas.config import Config, flatten, parse_config
+from rollbook.schemas.errors import InputError
+from rollbook.schemas.records import Cursor, Status
 
 if TYPE_CHECKING:
-    import polars as pl
-
     from rollbook.consumers.trainer.link import Link
-    from rollbook.pipeline.audit import Audit
+    from rollbook.pipeline.retention import Collection
     from rollbook.producers.intake import Intake
     from rollbook.schemas.samples import Group
 
@@ -36,10 +36,9 @@ def configure(folder: RunFolder, file: Path | None, overrides: Mapping[str, Any]
     return parse_config(base | sources.anchored(overrides, Path.cwd()))
 
 
-class Run:
+class Run(Archive):
     def __init__(self, path: Location) -> None:
-        self.folder = RunFolder(path)
-        self.folder.manifest()
+        super().__init__(path)
         self._intake: Intake | None = None
 
     @classmethod
@@ -66,63 +65,14 @@ class Run:
         with claim:
             yield cls(path)
 
-    @property
-    def config(self) -> Config:
-        return self.folder.manifest().config
-
     def train(self, settings: Mapping[str, Any] | None = None, *, quiet: bool = False) -> Status:
         """Do what `rollbook train --run` does. Ctrl-C and SIGTERM stop the run cleanly, and are then raised again."""
-        import signal
-
-        from rollbook.display import Progress
-        from rollbook.supervisor import supervise
-
         with self.claimed(self.folder.location, None, settings or {}):
-            stopped_by = supervise(self.folder, self.config, Progress(quiet=quiet))
-        if stopped_by:
-            signal.raise_signal(stopped_by)
-        return self.status()
+            return self._supervise(quiet)
 
     def status(self) -> Status:
         with start_blocking_portal() as portal:
             return portal.call(connections.status, self.folder)
-
-    def audit(self) -> "Audit":
-        from rollbook.pipeline.audit import Audit, audit
-
-        try:
-            with self.folder.log() as log:
-                return audit(log, self.folder.store, self.config.rollout.samples)
-        except DamagedError as error:
-            return Audit(0, Accounts().fates(), [str(error)])
-
-    def samples(self) -> "pl.LazyFrame":
-        """A row for each accepted sample, in order of acceptance."""
-        from rollbook.pipeline import archive
-
-        return archive.samples(self.folder.store, self._accounts())
-
-    def tasks(self) -> "pl.LazyFrame":
-        """A row for each submitted task, with its fate."""
-        from rollbook.pipeline import archive
-
-        return archive.tasks(self._accounts())
-
-    def steps(self) -> "pl.LazyFrame":
-        """A row for each trained step, with its metrics and the size of its update."""
-        from rollbook.pipeline import archive
-
-        return archive.steps(self.versions())
-
-    def versions(self) -> list[Version]:
-        with self.folder.log() as log:
-            return [event.version for event in journal.events(log) if isinstance(event, Published)]
-
-    def save_weights(self, out: str | PathLike[str], step: int | None = None) -> Version:
-        """Write a step's weights, by default the newest, as a Hugging Face model folder."""
-        from rollbook.pipeline.model_export import export
-
-        return export(self.folder, self.versions(), Path(out).expanduser(), step)
 
     def submit(
         self, rows: Iterable[Any], *, source: str | None = None, priority: int = 0, wait: float = 60.0
@@ -187,6 +137,70 @@ class Run:
 
         return Run(copy(self.folder, RunFolder(out)).location)
 
+    def fork(self, out: Location, step: int, settings: Mapping[str, Any] | None = None) -> "Run":
+        """Make a run that goes on from `step` of this one, with these settings changed. `train` then runs it."""
+        from rollbook import lineage
+
+        lineage.fork(self.folder, RunFolder(out), step, sources.anchored(settings or {}, Path.cwd()))
+        return Run(out)
+
+    def replay(
+        self,
+        out: Location,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        scores: str | None = None,
+        quiet: bool = False,
+    ) -> "Run":
+        """Train a new run on this one's recorded batches, with no engine. The same call again goes on with it."""
+        with self.replaying(out, settings or {}, scores) as run:
+            run._supervise(quiet)
+        return run
+
+    @contextmanager
+    def replaying(self, out: Location, settings: Mapping[str, Any], scores: str | None) -> Iterator["Run"]:
+        """The run that `replay` trains, claimed for the block."""
+        from rollbook import lineage
+
+        lineage.replay(self.folder, RunFolder(out), sources.anchored(settings, Path.cwd()), scores)
+        with (run := Run(out)).folder.claim("train"):
+            yield run
+
+    def rescore(
+        self,
+        reward: str,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+        progress: Callable[[int, int], None] = lambda done, of: None,
+    ) -> str:
+        """Score every stored sample that has no score under `name` yet, and return that name."""
+        from rollbook.consumers.analysis.rescoring import rescore
+        from rollbook.pipeline import scores
+
+        given = {"reward.processes": os.cpu_count(), **dict(flatten(settings or {})), "reward.name": reward}
+        if other := [key for key in given if not key.startswith("reward.")]:
+            raise InputError(f"config key {other[0]} has no bearing on a reward")
+        config = parse_config({"model": "any"} | sources.anchored(given, Path.cwd()))
+        name = name or re.sub(r"[^A-Za-z0-9]+", "_", reward.rpartition(":")[2]).strip("_")[:64]
+        if not scores.NAME.fullmatch(name) or name == "seconds":
+            raise InputError("the scores' name must be up to 64 letters, digits and underscores, and not `seconds`")
+        now, limit = self._now(), self.config.rollout.max_new_tokens
+        with self.folder.claim(f"rescore-{name}"), start_blocking_portal() as portal:
+            portal.call(rescore, now, name, config.reward, limit, lambda done: progress(done, now.accounts.accepted))
+        return name
+
+    def gc(self, settings: Mapping[str, Any] | None = None, *, dry_run: bool = False) -> "Collection":
+        """Compact packs and delete what is not needed. The settings hold for this call alone."""
+        from rollbook.pipeline.retention import collect
+
+        config = configure(self.folder, None, settings or {})
+        if not dry_run and (manifest := self.folder.manifest()).topics:
+            with self.folder.log() as log:
+                topics.check_tie(self.folder, manifest, snapshots.current(self.folder.store, log))
+        with nullcontext() if dry_run else self.folder.claim("gc"), self.folder.log() as log:
+            return collect(self.folder.store, log, config, dry_run=dry_run)
+
     def queue(self) -> AbstractAsyncContextManager[Queue]:
         """The queue's own interface: over HTTP if the run is live, and otherwise in this process."""
         return connections.any_queue(self.folder, self.config)
@@ -196,14 +210,13 @@ class Run:
         with start_blocking_portal() as portal, portal.wrap_async_context_manager(self.queue()) as queue:
             yield portal, queue
 
-    def _accounts(self) -> Accounts:
-        accounts = Accounts()
-        with self.folder.log() as log:
-            for event in journal.events(log):
-                accounts.apply(event)
-        if accounts.problems:
-            raise DamagedError(f"the journal contradicts itself: {accounts.problems[0]}")
-        return accounts
+    def _supervise(self, quiet: bool) -> Status:
+        from rollbook.display import Progress
+        from rollbook.supervisor import supervise
+
+        if stopped_by := supervise(self.folder, self.config, Progress(quiet=quiet)):
+            signal.raise_signal(stopped_by)
+        return self.status()
 
     def _load_intake(self) -> "Intake":
         from rollbook.consumers.models.source import load_tokenizer

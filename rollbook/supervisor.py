@@ -13,8 +13,8 @@ from rollbook.connections import COORDINATOR
 from rollbook.daemon import STOP_SIGNALS
 from rollbook.display import Progress
 from rollbook.infra import logs
-from rollbook.infra.processes import LOST, last_lines
-from rollbook.pipeline import checkpoints, snapshots
+from rollbook.infra.processes import LOST, Process, last_lines
+from rollbook.pipeline import checkpoints
 from rollbook.pipeline.folder import RunFolder
 from rollbook.pipeline.queue import Queue
 from rollbook.placement import Job, Launch
@@ -78,9 +78,10 @@ class _Supervisor:
         self._leaving: list[Role] = []
         self._given_up: set[str] = set()
         self._scaled = 0.0
-        with folder.log() as log:
-            recorded = snapshots.current(folder.store, log).ledger.step
-        self._generating = recorded < config.train.steps or bool(config.kafka.brokers)
+        origin = folder.manifest().origin
+        self._generating = not origin or origin.step < config.train.steps
+        self._collector: Process | None = None
+        self._collected = time.monotonic()
 
     async def run(self, status: Status) -> None:
         try:
@@ -113,6 +114,7 @@ class _Supervisor:
                     return
                 self._restart(role, code, role.cause(code))
             self._check_silence()
+            self._collect()
             watchdog.check(status)
             await asyncio.sleep(_TICK_SECONDS)
 
@@ -139,6 +141,17 @@ class _Supervisor:
         for name, job in wanted.items():
             if name not in busy:
                 self._roles[name] = Role(job, self._launch, self._folder.logs / f"{name}.log")
+
+    def _collect(self) -> None:
+        """Run `rollbook gc` now and then. The run does not depend on it, so a failure is only mentioned."""
+        log, seconds = self._folder.logs / "gc.log", self._config.retention.every_seconds
+        if self._collector and (code := self._collector.exit_code()) is not None:
+            self._collector.kill()
+            self._collector, self._collected = None, time.monotonic()
+            if code:
+                self._progress.note(f"gc failed: {logs.last_words(last_lines(log))}")
+        if seconds and not self._collector and time.monotonic() - self._collected > seconds:
+            self._collector = self._launch(Job("gc", "gc"), log)
 
     def _check_silence(self) -> None:
         now, coordinator = time.monotonic(), self._roles[COORDINATOR]
@@ -185,8 +198,8 @@ class _Supervisor:
                 while None in [process.exit_code() for process in processes] and not self._must_hurry(deadline):
                     time.sleep(0.02)
         finally:
-            for role in roles:
-                role.process.kill()
+            for process in filter(None, [*(role.process for role in roles), self._collector]):
+                process.kill()
 
     def _must_hurry(self, deadline: float) -> bool:
         gone = self._roles[COORDINATOR].process.exit_code() is not None

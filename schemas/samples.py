@@ -104,12 +104,20 @@ def to_arrow(groups: Sequence[Group], *, finished: bool) -> pa.RecordBatch:
     for group in groups:
         if fault := _fault(group, finished):
             raise InputError(f"task {group.task} cannot be stored: {fault}")
+    rows = lay_out(groups)
+    stored = rows.column("samples").values
+    tokens, logprobs = (stored.field(name).values.to_numpy() for name in ("tokens", "logprobs"))
+    if not np.isfinite(logprobs).all() or tokens.min(initial=0) < 0:
+        task = next(g.task for g in groups for s in g.samples if not (np.isfinite(s.logprobs) & (s.tokens >= 0)).all())
+        raise InputError(f"task {task} cannot be stored: it has a negative token id or a logprob that is not finite")
+    return rows
+
+
+def lay_out(groups: Sequence[Group]) -> pa.RecordBatch:
+    """With no checks: imported samples may lack logprobs, which are then NaN."""
     samples = [sample for group in groups for sample in group.samples]
     tokens = _numbers([sample.tokens for sample in samples], np.int32)
     logprobs = _numbers([sample.logprobs for sample in samples], np.float32)
-    if not np.isfinite(logprobs.values.to_numpy()).all() or tokens.values.to_numpy().min(initial=0) < 0:
-        task = next(g.task for g in groups for s in g.samples if not (np.isfinite(s.logprobs) & (s.tokens >= 0)).all())
-        raise InputError(f"task {task} cannot be stored: it has a negative token id or a logprob that is not finite")
     fields = [
         pa.array([sample.index for sample in samples], pa.int32()),
         pa.array([sample.seed for sample in samples], pa.int64()),

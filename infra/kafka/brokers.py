@@ -95,6 +95,7 @@ class Brokers:
             "node.id": str(node),
             "process.roles": "broker,controller",
             "listeners": f"PLAINTEXT://{self.addresses[node]},CONTROLLER://127.0.0.1:{controllers[node]}",
+            "listener.security.protocol.map": "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL",
             "controller.listener.names": "CONTROLLER",
             "controller.quorum.voters": ",".join(f"{id}@127.0.0.1:{port}" for id, port in enumerate(controllers)),
             "log.dirs": str(self._file(node, "data")),

@@ -12,6 +12,7 @@ from rollbook.schemas.errors import DamagedError, InputError, RollbookError
 from rollbook.schemas.records import Metrics, Stored, Version
 
 FOLDER = "versions"
+_NOTE = "kept/versions-from-"
 ANCHOR_FORMAT = "1"
 _FORMAT_KEY = "rollbook.anchor"
 logger = logging.getLogger(__name__)
@@ -39,6 +40,24 @@ def read_first(store: Store) -> dict[str, Tensor]:
     if len(found) != 1:
         raise DamagedError(f"{store.location}/{FOLDER} should hold one file of version 0, and holds {len(found)}")
     return read_anchor(store, Version(0, 0, found[0].partition("-")[2].partition(".")[0], 0, Stored(found[0], 0), None))
+
+
+def oldest_kept(anchors: Sequence[int], newest: int, keep: int | None) -> int:
+    """The anchor that the oldest version to keep is built on."""
+    return max((anchor for anchor in anchors if keep and anchor <= newest + 1 - keep), default=0)
+
+
+def oldest(store: Store, versions: Sequence[Version]) -> int:
+    """The files of earlier versions, bar version 0, may be gone: by the trainer's word, or by a collection's."""
+    notes = (name.removeprefix(_NOTE) for name in names(store, _NOTE.partition("/")[0]))
+    return max([versions[-1].oldest if versions else 0, *(int(note) for note in notes if note.isdecimal())])
+
+
+def note_oldest(store: Store, id: int) -> None:
+    """Call it before deleting. It is an empty file for each note, so that two writers cannot move it back."""
+    if id > (before := oldest(store, ())):
+        store.put(f"{_NOTE}{id}", [])
+        store.delete(f"{_NOTE}{before}")
 
 
 def routes(versions: Sequence[Version], held: Version | None) -> list[tuple[Version | None, Sequence[Version]]]:
@@ -169,9 +188,7 @@ class Writer:
         self._strays = [name for name in self._strays if id_of(name) > max(own, default=-1)]
 
     def _oldest(self, id: int) -> int:
-        """The anchor that the oldest version to keep is built on."""
-        first = id + 1 - self._config.keep if self._config.keep else 0
-        return max([self.newest.oldest if self.newest else 0, *(anchor for anchor in self._anchors if anchor <= first)])
+        return max(self.newest.oldest if self.newest else 0, oldest_kept(self._anchors, id, self._config.keep))
 
     def _rebuild(self, versions: Sequence[Version]) -> Weights | None:
         follower = Follower(self._store)

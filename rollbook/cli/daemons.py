@@ -3,8 +3,8 @@
 import logging
 import os
 import re
-import sys
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated

@@ -1,13 +1,17 @@
 """Commands that create and train runs."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from rollbook.cli.options import Assignments, RunArgument
 from rollbook.schemas.errors import InputError, printable
+
+if TYPE_CHECKING:
+    from rollbook.run import Run
 
 app = typer.Typer()
 DEMO = Path(__file__).parent.parent / "demo" / "demo.toml"
@@ -29,21 +33,27 @@ def train(
     dry_run: Annotated[bool, Option("--dry-run", help="Check everything and show the plan; write nothing.")] = False,
 ) -> None:
     """Run every role until the last step. Run it again to resume."""
-    from rollbook import display, settings
+    from rollbook import settings
     from rollbook.run import Run
-    from rollbook.supervisor import supervise
 
     path, overrides = _run_path(config, run), settings.from_assignments(assignments or [])
     if dry_run:
         _show_plan(path, config, overrides)
-        return
+    else:
+        run_to_end(path, Run.claimed(path, config, overrides))
+
+
+def run_to_end(path: str, claimed: AbstractContextManager["Run"]) -> None:
+    from rollbook import display
+    from rollbook.supervisor import supervise
+
     progress = display.Progress()
-    with progress.live, Run.claimed(path, config, overrides) as opened:
+    with progress.live, claimed as opened:
         logs = opened.folder.logs if opened.folder.remote else Path(path, opened.folder.logs.name)
         progress.note(f"Run {path}, with {opened.config.model}; the roles' logs are in {logs}")
         stopped_by = supervise(opened.folder, opened.config, progress)
     status = opened.status()
-    print(display.summary_text(status, opened.versions()))
+    print(display.summary_text(status, opened.published()))
     if stopped_by:
         print(f"Stopped at step {status.step} of {status.steps}. Run the same command to go on.")
         raise typer.Exit(128 + stopped_by)

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 import rollbook
-from rollbook.pipeline import archive, journal, packs
+from rollbook.pipeline import compaction, journal, moment, packs
 from rollbook.schemas import events
 from rollbook.schemas.records import Claim, Result
 from tests.support.commands import command
@@ -42,13 +42,18 @@ def test_samples_have_a_value_for_each_token_and_a_place_in_a_step(run):
         lambda frame: frame.filter(pl.col("step") > 2).head(5),
         lambda frame: frame.head(11).filter(pl.col("sample_index") == 1),
         lambda frame: frame.slice(9, 6).select("versions", "task_id"),
+        lambda frame: frame.filter(task_id="prompts:5"),
+        lambda frame: frame.filter(pl.col("reward") > 0.5, pl.col("text").str.len_bytes() > 9),
         lambda frame: frame.tail(3),
         lambda frame: frame.select(pl.len()),
     ],
 )
 def test_a_lazy_query_gives_what_an_eager_one_does(run, monkeypatch, query):
     expected = query(run.samples().collect())
-    monkeypatch.setattr(archive, "_CHUNK_GROUPS", 2)
+    monkeypatch.setattr(moment, "CHUNK_GROUPS", 2)
+    assert query(run.samples()).collect().equals(expected)
+    monkeypatch.setattr(compaction, "TABLE_CHUNKS", 3)
+    assert run.gc().compacted == 8
     assert query(run.samples()).collect().equals(expected)
 
 
@@ -95,7 +100,8 @@ DAMAGE = {
     "journal.sqlite is missing": lambda run: run.folder.journal.unlink(),
     "lacks record 5": lambda run: sql(run, "DELETE FROM log WHERE offset = 5"),
     "journal.sqlite does not match its hash": lambda run: sql(run, "UPDATE log SET record = x'00' WHERE offset = 5"),
-    "but the journal ends at step": lambda run: sql(run, "DELETE FROM log WHERE offset > 9"),
+    "journal.sqlite was cut": lambda run: sql(run, "DELETE FROM log WHERE offset = (SELECT max(offset) FROM log)"),
+    "journal.sqlite ends at step": lambda run: sql(run, "DELETE FROM log WHERE offset > 9"),
     "became trained while it was trained": lambda run: forge(
         run, lambda past: [replace(last(past, events.Batched), step=5)]
     ),

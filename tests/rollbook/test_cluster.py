@@ -1,5 +1,6 @@
 """Whole runs on Ray."""
 
+import asyncio
 import os
 import time
 from contextlib import closing
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 import rollbook
+from rollbook import connections
 from tests.support.commands import ENVIRONMENT, Background, all_gone, assert_clean, command, sets
 from tests.support.services import BUCKET, RayCluster, admin, require_loopback
 
@@ -21,28 +23,33 @@ UNCHANGING = pl.exclude("fate", "step", "lag")
 @pytest.mark.timeout(600)
 def test_a_run_outlives_its_journal_s_leader_a_node_and_its_coordinator(project, brokers, s3, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(project / "reader"))
-    location, steps, seen, submitted = f"s3://{BUCKET}/runs/cluster", 60, [], []
+    location, steps, seen, submitted = f"s3://{BUCKET}/runs/cluster", 16, [], []
     (project / "hold").touch()
     (project / "ray").mkdir()
     with closing(RayCluster(project / "ray", ENVIRONMENT | s3, [4, 4])) as cluster:
         settings = {"ray.address": cluster.address, "kafka.brokers": ",".join(brokers.addresses), "train.steps": steps}
-        settings |= {"train.max_staleness": 1, "rollout.save_seconds": 0.5, "weights.anchor_every": 20}
+        settings |= {"train.max_staleness": 1, "rollout.save_seconds": 0.5, "prompts.path": ""}
         arguments = ["train", "config.toml", "--run", location, *sets(settings)]
         environment = cluster.environment | {"XDG_CACHE_HOME": str(project / "driver")}
         with Background(project, *arguments, environment=environment) as training:
-            training.wait_to_say("step  1/")
+            training.wait_to_say("the roles' logs")
             run = rollbook.open(location)
 
-            def roles():
-                return {report.role: report.pid for report in run.status().roles}
+            def status():
+                return training.until(lambda: time.sleep(0.1) or asyncio.run(connections.answers(run.folder)))
 
-            def flows():
-                """Seconds until a group is accepted by a coordinator that answers."""
-                begun, accepted = time.monotonic(), training.until(lambda: (it := run.status()).roles and it).accepted
-                training.until(lambda: (it := run.status()).roles and it.accepted > accepted)
-                seconds, step = time.monotonic() - begun, run.status().step
-                training.until(lambda: run.status().step > step)
-                submitted.extend(run.submit(["acknowledged"], priority=1))
+            def roles():
+                return {report.role: report.pid for report in status().roles}
+
+            def amid_work(fault):
+                """Seconds from a fault, which strikes while tasks are leased, until a further group is accepted."""
+                submitted.extend(run.submit(["acknowledged"] * 8))
+                training.until(lambda: status().fates["leased"])
+                begun, _ = time.monotonic(), fault()
+                accepted = status().accepted
+                training.until(lambda: (now := status()).accepted > accepted or now.accepted == len(submitted))
+                seconds = time.monotonic() - begun
+                training.until(lambda: status().step == len(submitted) // 2)
                 seen.append(run.samples().collect())
                 return seconds
 
@@ -50,34 +57,32 @@ def test_a_run_outlives_its_journal_s_leader_a_node_and_its_coordinator(project,
                 processes = (it for node in cluster.nodes if node.is_running() for it in node.children(recursive=True))
                 return next(it for it in processes if it.status() != psutil.STATUS_ZOMBIE and "serve" in it.cmdline())
 
-            flows()
+            run.scale(workers=2)
+            training.until(lambda: {"trainer", "engine-1", "rollout-1", "rollout-2"} <= roles().keys())
             placed = [cluster.node_of(pid) for name, pid in roles().items() if name != "producer"]
             assert {*placed, cluster.node_of(coordinator().pid)} == set(cluster.nodes)
+            amid_work(lambda: command(project, "scale", location, "--workers", 1, environment=os.environ))
+            training.until(lambda: "Stopping rollout-2" in training.log.read_text())
 
-            (victim := coordinator()).kill()
-            all_gone([victim])
-            print(f"work flowed {(seconds := flows()):.1f} s after the coordinator was killed")
+            seconds = amid_work(lambda: coordinator().kill())
+            print(f"work flowed {seconds:.1f} s after the coordinator was killed")
             assert seconds < 10
 
             with admin(brokers) as client:
                 leader = client.describe_topics(["rollbook.cluster.journal"])[0]["partitions"][0]["leader_id"]
-            brokers.kill(leader)
             try:
-                print(f"work flowed {flows():.1f} s after the journal's leader was killed")
-                run.scale(workers=2)
-                training.until(lambda: "rollout-2" in roles())
-                cluster.kill(cluster.node_of(roles()["trainer"]))
-                training.wait_to_say("Restarting trainer: its node was lost")
-                flows()
-                command(project, "scale", location, "--workers", 1, environment=os.environ)
-                (project / "hold").unlink()
-                assert "Stopping rollout-2" in training.finish()
+                print(f"work flowed {amid_work(lambda: brokers.kill(leader)):.1f} s after the leader was killed")
+                node = cluster.node_of(roles()["trainer"])
+                submitted.extend(run.submit(["acknowledged"] * 8))
+                training.until(lambda: status().step > steps - 4)
+                cluster.kill(node)
+                assert "Restarting trainer: its node was lost" in training.finish()
             finally:
                 brokers.start(leader)
 
     assert_clean(location, trained=2 * steps)
     samples = run.samples().collect()
-    assert set(submitted) <= set(samples["task_id"])
+    assert set(submitted) == set(samples["task_id"])
     for earlier in seen:
         assert samples.head(len(earlier)).select(UNCHANGING).equals(earlier.select(UNCHANGING))
     assert run.copy(project / "offline").samples().collect().equals(samples)

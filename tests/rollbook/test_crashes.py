@@ -58,13 +58,13 @@ def test_a_run_survives_the_death_of_each_role_and_of_all(project, staleness):
     for earlier in seen:
         assert samples.head(len(earlier)).select(UNCHANGING).equals(earlier.select(UNCHANGING))
     # A retrained step whose bits differed would have been published a second time.
-    assert [version.step for version in run.versions()] == list(range(steps + 1))
+    assert [version.step for version in run.published()] == list(range(steps + 1))
 
     final = digest(checkpoints.read(run.folder.store, steps)[0])
     shutil.rmtree(project / "run/checkpoints")
     command(project, "train", "--run", "run")
     assert digest(checkpoints.read(run.folder.store, steps)[0]) == final
-    assert len(run.versions()) == steps + 1
+    assert len(run.published()) == steps + 1
 
 
 def test_a_role_that_keeps_dying_ends_the_run(finished):

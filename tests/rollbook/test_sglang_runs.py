@@ -57,7 +57,7 @@ async def test_the_demo_learns_and_the_server_holds_the_trainer_s_weights_at_eve
                 arguments, environment = sets(settings | more), os.environ | sglang.keys(launched)
                 await asyncio.to_thread(command, tmp_path, "demo", *arguments, environment=environment)
     run = rollbook.open(tmp_path / "runs/demo")
-    steps, versions, follower = run.steps().collect(), run.versions(), Follower(run.folder.store)
+    steps, versions, follower = run.steps().collect(), run.published(), Follower(run.folder.store)
     assert steps["reward"].tail(5).mean() >= max(0.6, steps["reward"].head(2).mean() + 0.25)
     assert steps["mismatch"].max() < 1e-3
     assert_clean(run.folder.path, trained=run.config.train.groups * len(steps))
@@ -100,7 +100,7 @@ def test_one_engine_killed_in_mid_generation_and_one_in_mid_update_both_come_bac
     command(project, "train", "--run", "run", *sets({"train.steps": steps, "engine.count": 1}))
     assert_clean(project / "run", trained=2 * steps)
     assert run.status().failed == 0
-    hashes = {(str(version.id), version.hash) for version in run.versions()}
+    hashes = {(str(version.id), version.hash) for version in run.published()}
     for name in ("engine-1", "engine-2"):
         log = (run.folder.logs / f"{name}.log").read_text()
         assert set(re.findall(r"serving version (\d+), hash (\w+)", log.partition("out of service")[2])) <= hashes

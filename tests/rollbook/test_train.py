@@ -36,7 +36,7 @@ def test_a_run_prints_each_step_and_accounts_for_every_task(finished):
 
 def test_the_engine_served_the_trainer_s_hash_at_every_version(finished):
     served = re.findall(r"serving version (\d+), hash (\w+)", (finished / RUN / "logs/engine-1.log").read_text())
-    published = [(str(version.id), version.hash) for version in rollbook.open(finished / RUN).versions()]
+    published = [(str(version.id), version.hash) for version in rollbook.open(finished / RUN).published()]
     assert served[:4] == published[:4]
     assert len({hash for _, hash in published}) == 5
 
@@ -178,7 +178,7 @@ def test_an_engine_that_never_works_ends_the_run_with_every_task_pending(finishe
 def test_weights_that_overflow_are_never_published_or_checkpointed(project):
     settings = {"train.learning_rate": 1e6, "weights.dtype": "float16", "train.checkpoint_every": 1}
     assert "NaN or infinit" in command(project, "train", "config.toml", *sets(settings), code=2)
-    assert [version.step for version in rollbook.open(project / RUN).versions()] == [0]
+    assert [version.step for version in rollbook.open(project / RUN).published()] == [0]
     assert not (project / RUN / "checkpoints").exists()
 
 

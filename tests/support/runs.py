@@ -63,6 +63,16 @@ def pool_of(members):
     return Pool(discover, lambda name: nullcontext(members[name]))
 
 
+def train_in_process(run, steps=None):
+    """The built-in trainer alone, on batches that are already recorded."""
+    from rollbook.consumers.trainer.loop import train
+
+    stored, said = run.folder.manifest(), []
+    torch.set_num_threads(1)  # as the commands of these tests have
+    with run.trainer() as link:
+        train(link, run.folder, stored, said.append, lambda: steps is not None and f"step {steps + 1}" in said[-1])
+
+
 async def collect(engine, request):
     """Each sample's pieces."""
     pieces = {draw.index: [] for draw in request.draws}

@@ -1,19 +1,17 @@
 """Real Kafka brokers, Ray nodes and an S3 server, all on loopback."""
 
 import json
-import os
 import secrets
 import socket
 import sys
-import tempfile
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 from rollbook.infra.hosts import free_ports
-from rollbook.infra.processes import Child, module
+from rollbook.infra.processes import Child
 from rollbook.infra.ray.session import quiet_environment
 from rollbook.schemas.config.operations import KafkaConfig
 from tests.support.commands import wait_for

@@ -1,0 +1,111 @@
+"""A frame as a Parquet, JSONL or CSV file, which appears whole or not at all. Rows are streamed."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import polars as pl
+
+from rollbook.consumers.analysis.queries import explained
+from rollbook.infra.store import FileStore
+from rollbook.schemas.errors import InputError
+
+SUFFIXES = (".parquet", ".jsonl", ".csv")
+_FORMULA = r"^(\s*[=+\-@]|[\t\r])"
+_NUMBER = r"^-?\d+(\.\d+)?$"
+_BATCH_ROWS = 4096
+_MESSAGE = pl.List(pl.Struct({"role": pl.String, "content": pl.String}))
+
+
+def export(frame: pl.LazyFrame, out: Path) -> int:
+    """Returns how many rows it wrote."""
+    if (suffix := out.suffix.lower()) not in SUFFIXES:
+        raise InputError(f"{out} must end in {', '.join(SUFFIXES)}")
+    with explained(), FileStore(out.absolute().parent).staging(out.name) as staged:
+        if suffix == ".parquet":
+            frame.sink_parquet(staged, row_group_size=_BATCH_ROWS)
+            return int(pl.scan_parquet(staged, glob=False).select(pl.len()).collect().item())
+        with staged.open("wb") as file:
+            return write_csv(frame, file, mark=True) if suffix == ".csv" else write_jsonl(frame, file)
+
+
+def write_jsonl(frame: pl.LazyFrame, file: IO[bytes]) -> int:
+    rows = 0
+    for batch in _batches(frame):
+        batch.write_ndjson(file)
+        rows += len(batch)
+    return rows
+
+
+def write_csv(frame: pl.LazyFrame, file: IO[bytes], *, mark: bool = False) -> int:
+    """Lists become JSON, and text that a spreadsheet would run gets an apostrophe. The `mark` tells one it is UTF-8."""
+    schema, rows = frame.collect_schema(), 0
+    frame = frame.select(_cell(name, kind) for name, kind in schema.items())
+    pl.DataFrame(schema=schema.names()).write_csv(file, include_bom=mark)
+    for batch in _batches(frame):
+        batch.write_csv(file, include_header=False)
+        rows += len(batch)
+    return rows
+
+
+def best(samples: pl.LazyFrame) -> pl.LazyFrame:
+    """For each distinct prompt, the finished sample with the highest reward, and of those the shortest."""
+    keys = ["sequence", "sample_index"]
+    ranked = samples.filter(pl.col("reward").is_not_null(), finish_reason="stop")
+    ranked = ranked.select(
+        *keys, "reward", "length", *(pl.col("prompt").hash(seed).alias(f"{seed}") for seed in (0, 1))
+    )
+    order = ranked.collect(engine="streaming").sort("reward", "length", *keys, descending=[True, False, False, False])
+    chosen = order.unique(["0", "1"], keep="first").select(_key()).to_series()
+    return samples.filter(_key().is_in(chosen.implode()))
+
+
+def conversations(samples: pl.LazyFrame) -> pl.LazyFrame:
+    """A fine-tuning set: the prompt's messages, and then the sample as the assistant's."""
+
+    def convert(rows: pl.Series) -> pl.Series:
+        return pl.Series([_messages(row["prompt"], row["text"]) for row in rows], dtype=_MESSAGE)
+
+    messages = pl.struct("prompt", "text").map_batches(convert, _MESSAGE, is_elementwise=True)
+    return samples.select(messages.alias("messages"), "reward", "task_id")
+
+
+def _messages(prompt: str, reply: str) -> list[dict[str, Any]]:
+    given = msgspec.json.decode(prompt)
+    if given is None:
+        raise InputError("these samples were stored without their prompts' text, so they make no conversations")
+    before = given if isinstance(given, list) else [{"role": "user", "content": given}]
+    return [
+        *({"role": it["role"], "content": _text(it.get("content"))} for it in before),
+        {"role": "assistant", "content": reply},
+    ]
+
+
+def _text(content: Any) -> str:
+    return "".join(part.get("text", "") for part in content) if isinstance(content, list) else str(content or "")
+
+
+def _key() -> pl.Expr:
+    return pl.col("sequence") * 65_536 + pl.col("sample_index")
+
+
+def _batches(frame: pl.LazyFrame) -> Iterator[pl.DataFrame]:
+    return iter(frame.collect_batches(chunk_size=_BATCH_ROWS))
+
+
+def _cell(name: str, kind: pl.DataType) -> pl.Expr:
+    column = pl.col(name)
+    if kind.is_nested():
+        return (
+            pl.struct(v=column)
+            .struct.json_encode()
+            .str.strip_prefix('{"v":')
+            .str.strip_suffix("}")
+            .replace("null", None)
+            .alias(name)
+        )
+    if kind == pl.String:
+        risky = column.str.contains(_FORMULA) & ~column.str.contains(_NUMBER)
+        return pl.when(risky).then("'" + column).otherwise(column).alias(name)
+    return column
