@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from rollbook.infra.log import Log
 from rollbook.infra.store import Store
-from rollbook.pipeline import history, rules
+from rollbook.pipeline import evaluations, history, rules
 from rollbook.pipeline.committer import Committer
 from rollbook.pipeline.deadlines import Deadlines
 from rollbook.pipeline.roster import Roster
 from rollbook.pipeline.state import Task
-from rollbook.pipeline.status import summarise
+from rollbook.pipeline.status import summarise, with_reports
 from rollbook.schemas import events as e
 from rollbook.schemas.errors import InputError, UnavailableError
 from rollbook.schemas.records import (
@@ -66,8 +66,9 @@ class Coordinator:
         self._revealed = summarise(self._state, live=True)  # the newest status that is known to be durable
         self._exhausted = False
         self._inherit_leases()
-        if policy != self._state.ledger.policy:
-            self._record([e.Configured(policy)])
+        if policy != self._state.ledger.policy or rules.over_budget(self._state):
+            self._record([e.Configured(policy)])  # which also gives a resumed run a new budget of filtered groups
+        self._record(evaluations.withdraw(self._state))
         self.watcher = asyncio.create_task(self._watch())  # ends with an error if the journal fails
 
     async def source(self, name: str) -> Source:
@@ -83,8 +84,22 @@ class Coordinator:
         return await self.source(source)
 
     async def demand(self, exhausted: bool = False, wait: float = 0) -> int:
-        self._exhausted = exhausted
+        if exhausted != self._exhausted:
+            self._exhausted = exhausted
+            self._notify()
         return await self._reply(await self._until(lambda: 0 if exhausted else rules.demand(self._state), wait))
+
+    async def evaluations_due(self, wait: float = 0) -> list[tuple[str, int]]:
+        def attempt() -> list[tuple[str, int]]:
+            names = evaluations.due(self._state, ending=self._ending()) if evaluations.has_weights(self._state) else []
+            return [(name, self._state.ledger.step) for name in names]
+
+        return await self._reply(await self._until(attempt, wait))
+
+    async def evaluate(self, name: str, step: int, prompts: list[Prompt]) -> None:
+        rules.check_prompts(prompts)
+        self._record(evaluations.submit(self._state, name, step, prompts, ending=self._ending()))
+        await self._reply(None)
 
     async def join_worker(self, worker: str) -> None:
         name = worker.partition("/")[0]
@@ -185,14 +200,16 @@ class Coordinator:
         return found or None
 
     async def starved(self) -> bool:
-        state = self._state
-        idle = not state.pending and not state.leased and state.ready.total() < self._policy.groups
-        return await self._reply(self._exhausted and idle)
+        return await self._reply(self._ending() and not evaluations.owed(self._state, ending=True))
 
-    async def publish(self, trainer: str, version: Version) -> None:
-        rules.check_trainer(self._state, trainer)
-        self._record(rules.publish(self._state, version))
-        await self._reply(None)
+    async def publish(self, trainer: str, version: Version, wait: float = 0) -> bool:
+        def attempt() -> bool:
+            rules.check_trainer(self._state, trainer)
+            events = rules.publish(self._state, version)
+            self._record(events or [])
+            return events is not None
+
+        return await self._reply(await self._until(attempt, wait))
 
     async def versions(self, after: int = -1, wait: float = 0) -> list[Version]:
         newer = await self._until(lambda: self._state.version and self._state.version.id > after, wait)
@@ -206,7 +223,7 @@ class Coordinator:
         return await self._reply([report for report in self._roster.reports() if report.address])
 
     async def status(self) -> Status:
-        status = summarise(self._state, live=True)
+        status = summarise(self._state, live=True, ending=self._ending())
         try:
             async with asyncio.timeout(STALL_SECONDS):
                 status = self._revealed = await self._reply(status)
@@ -218,7 +235,7 @@ class Coordinator:
             task = self._state.ledger.tasks[found[0].task]
             oldest = OldestLease(task.id, task.worker.partition("/")[0], round(found[1], 1), round(found[2], 1))
         last_error = self._roster.last_error() or status.last_error
-        return replace(status, roles=self._roster.reports(), oldest_lease=oldest, last_error=last_error)
+        return with_reports(replace(status, oldest_lease=oldest, last_error=last_error), self._roster.reports())
 
     def expire(self) -> None:
         """End the leases whose time is up."""
@@ -240,6 +257,11 @@ class Coordinator:
                 self.expire()
         raise self.committer.failure
 
+    def _ending(self) -> bool:
+        """Whether the prompts have run out with too few groups left for a batch."""
+        state = self._state
+        return self._exhausted and not state.pending and not state.leased and state.ready.total() < self._policy.groups
+
     def _abandon(self, task: Task, reason: str) -> None:
         """A worker has gone. The task is suspected of causing that, unless it had advanced or we were gone too."""
         failed = not task.advanced and not self._deadlines.inherited(task.claim)
@@ -250,7 +272,7 @@ class Coordinator:
             self._deadlines.start(task.claim, self._clock(), inherited=True)
 
     def _leased(self) -> list[Task]:
-        return [task for tasks in self._state.leased.values() for task in tasks.values()]
+        return [task for tasks in self._state.granted.values() for task in tasks.values()]
 
     def _record(self, events: list[e.Event]) -> None:
         self.committer.record(events)
@@ -267,8 +289,11 @@ class Coordinator:
                     self._deadlines.end(claim)
                     self._roster.note_error(claim.task, reason)
         if events:
-            self._changed.set()
-            self._changed.clear()
+            self._notify()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()
 
     async def _reply(self, value: T) -> T:
         await self.committer.durable()

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 
 from rollbook.pipeline.committer import Committer
-from rollbook.schemas.records import Status
+from rollbook.schemas.records import Evaluation, Status
 
 _OF_STEP = ("reward", "lag", "loss", "clip_fraction", "mismatch", "gradient_norm", "tokens", "seconds")
+_OF_EVALUATION = ("step", "version", "prompts", "dead", "samples", "errors", "reward")
 
 
 def of_run(status: Status, committer: Committer) -> Iterator[Metric]:
@@ -15,6 +16,8 @@ def of_run(status: Status, committer: Committer) -> Iterator[Metric]:
     yield CounterMetricFamily("rollbook_submitted", "Tasks submitted", status.submitted)
     yield CounterMetricFamily("rollbook_accepted", "Groups accepted", status.accepted)
     yield CounterMetricFamily("rollbook_failed", "Tasks that used up their attempts", status.failed)
+    yield CounterMetricFamily("rollbook_reward_errors", "Accepted samples that got no reward", status.reward_errors)
+    yield GaugeMetricFamily("rollbook_batch_filtered", "Groups filtered for the next batch", status.selection.filtered)
     yield SummaryMetricFamily("rollbook_commit_seconds", "Journal commits", committer.commits, committer.commit_seconds)
     yield GaugeMetricFamily("rollbook_step", "Step of the newest version", status.step)
     yield GaugeMetricFamily("rollbook_version", "Newest version", version.id if version else -1)
@@ -29,6 +32,18 @@ def of_run(status: Status, committer: Committer) -> Iterator[Metric]:
     if version and version.metrics:
         values = {name: value for name in _OF_STEP if (value := getattr(version.metrics, name)) is not None}
         yield _labelled("last_step", "Metrics of the newest step", "metric", values)
+    if status.evaluations:
+        yield _of_evaluations(status.evaluations)
+
+
+def _of_evaluations(evaluations: list[Evaluation]) -> Metric:
+    family = GaugeMetricFamily("rollbook_evaluation", "Figures of a set's newest evaluation", labels=["set", "metric"])
+    for name, newest in {evaluation.name: evaluation for evaluation in evaluations}.items():
+        values = {metric: getattr(newest, metric) for metric in _OF_EVALUATION}
+        for metric, value in (values | {f"pass@{k}": value for k, value in newest.pass_at.items()}).items():
+            if value is not None:
+                family.add_metric([name, metric], value)
+    return family
 
 
 def _labelled(name: str, help: str, label: str, values: dict[str, float]) -> Metric:

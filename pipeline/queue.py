@@ -35,6 +35,12 @@ class Queue(Protocol):
     async def demand(self, exhausted: bool = False, wait: float = 0) -> int:
         """How many more prompts the run can use now. A producer that has no more says so."""
 
+    async def evaluations_due(self, wait: float = 0) -> list[tuple[str, int]]:
+        """The evaluation sets that should be submitted now, each with its step."""
+
+    async def evaluate(self, name: str, step: int, prompts: list[Prompt]) -> None:
+        """Submit a whole set, even to a full queue. It is passed over unless it is due, so it is taken only once."""
+
     async def join_worker(self, worker: str) -> None:
         """Free the leases of this worker's earlier processes. Workers are called `NAME/PROCESS`."""
 
@@ -69,13 +75,19 @@ class Queue(Protocol):
         """Become the run's trainer under a new unique name, which fences the one before."""
 
     async def batch(self, trainer: str, cursor: Cursor, wait: float = 0) -> Batch | None:
-        """The batch of the step after the cursor: the recorded one if there is one, or else a new one."""
+        """The batch of the step after the cursor: the recorded one if there is one, or else a new one.
+
+        No new one is recorded until the evaluations of the step before have ended.
+        """
 
     async def starved(self) -> bool:
-        """Whether the prompts have run out with too few groups left for a batch."""
+        """Whether the prompts have run out with too few groups left for a batch, and the last step is evaluated."""
 
-    async def publish(self, trainer: str, version: Version) -> None:
-        """Announce a version whose bytes are already durable."""
+    async def publish(self, trainer: str, version: Version, wait: float = 0) -> bool:
+        """Announce a version whose bytes are already durable.
+
+        False means "not yet, call again": it is a second version of a step whose first is being evaluated.
+        """
 
     async def versions(self, after: int = -1, wait: float = 0) -> list[Version]:
         """The recent versions, beginning with an anchor, once there is one with an id above `after`."""

@@ -7,6 +7,9 @@ soon enough for it, and a batch is recorded only if it leaves such a place for e
 from collections import Counter
 from itertools import chain, islice
 
+from msgspec.structs import replace
+
+from rollbook.pipeline import evaluations, tallies
 from rollbook.pipeline.state import State, Task
 from rollbook.schemas import events as e
 from rollbook.schemas.errors import FencedError, InputError
@@ -21,13 +24,19 @@ def submit(state: State, source: str, start: int, prompts: list[Prompt], cursor:
     count = state.ledger.sources.get(source, Source()).count
     if not 0 <= start <= count:
         raise InputError(f"source {source} has submitted {count} prompts and cannot go on from {start}")
-    if any(not prompt.refused and (not prompt.packed_tokens or len(prompt.packed_tokens) % 4) for prompt in prompts):
-        raise InputError("a prompt must hold at least one token, and four bytes for each")
+    if source.startswith(tallies.PREFIX) or any(prompt.evaluation is not None for prompt in prompts):
+        raise InputError(f"only evaluation.sets may give evaluation tasks, or use a source named {tallies.PREFIX}…")
+    check_prompts(prompts)
     if start + len(prompts) <= count:
         return []
     if state.pending >= state.ledger.policy.max_pending:
         return None
     return [e.Submitted(source, count, prompts[count - start :], cursor)]
+
+
+def check_prompts(prompts: list[Prompt]) -> None:
+    if any(not prompt.refused and (not prompt.packed_tokens or len(prompt.packed_tokens) % 4) for prompt in prompts):
+        raise InputError("a prompt must hold at least one token, and four bytes for each")
 
 
 def demand(state: State) -> int:
@@ -40,6 +49,8 @@ def demand(state: State) -> int:
 
 def admissible(state: State) -> int:
     """How many fresh tasks may start now."""
+    if over_budget(state):
+        return 0
     policy = state.ledger.policy
     places = _places(state, policy.steps)
     if policy.max_staleness is not None:
@@ -49,6 +60,12 @@ def admissible(state: State) -> int:
     return max(0, places)
 
 
+def over_budget(state: State) -> bool:
+    """Whether so many groups were filtered that no more are generated for the next batch."""
+    budget = state.ledger.policy.max_filtered
+    return budget is not None and state.ledger.filtered >= budget
+
+
 def _places(state: State, last_step: int | None) -> int:
     if last_step is None:
         return _UNLIMITED
@@ -56,16 +73,20 @@ def _places(state: State, last_step: int | None) -> int:
 
 
 def lease(state: State, worker: str, request: str, limit: int) -> list[e.Event]:
-    """Tasks already begun come first, the oldest first. Fresh ones follow by priority, then as submitted."""
+    """An evaluation comes first, since the trainer waits for it. Then tasks already begun, the oldest first.
+
+    Fresh ones follow by priority, then as submitted.
+    """
     if request in state.granted:
         return []
+    measured = (task for key in sorted(state.evaluation_pending) for task in state.evaluation_pending[key].values())
     begun = (
         task
         for since in sorted(state.returned)
         for task in sorted(state.returned[since].values(), key=lambda task: task.group is None)
     )
     fresh = (task for priority in sorted(state.fresh, reverse=True) for task in state.fresh[priority].values())
-    tasks = islice(chain(begun, islice(fresh, admissible(state))), max(0, limit))
+    tasks = islice(chain(measured, begun, islice(fresh, admissible(state))), max(0, limit))
     claims = [Claim(task.id, number) for number, task in enumerate(tasks, state.ledger.leases + 1)]
     return [e.Leased(worker, request, claims)] if claims else []
 
@@ -80,6 +101,10 @@ def save(state: State, partial: Result) -> list[e.Event]:
 
 def complete(state: State, result: Result) -> list[e.Event]:
     held = state.holder(Claim(result.group.task, result.lease))
+    if held and held.is_evaluation:
+        if not result.rewards:
+            raise InputError(f"task {held.id} is of an evaluation, so its result must give each sample's reward")
+        result = replace(result, filtered="evaluation of {} at step {}".format(*tallies.name_and_step(held.source)))
     return [e.Accepted(state.ledger.accepted, result)] if held else []
 
 
@@ -113,7 +138,7 @@ def drop_stale(state: State) -> list[e.Event]:
 def batch(state: State) -> list[e.Event]:
     """The next batch, if it can be recorded now."""
     size = state.ledger.policy.groups
-    if state.ready.total() < size:
+    if state.ready.total() < size or evaluations.owed(state):
         return []
     tasks = list(islice((task for since in sorted(state.ready) for task in state.ready[since].values()), size))
     if _strands_older_tasks(state, tasks):
@@ -144,7 +169,8 @@ def check_trainer(state: State, trainer: str) -> None:
         raise FencedError("another trainer has taken over this run")
 
 
-def publish(state: State, version: Version) -> list[e.Event]:
+def publish(state: State, version: Version) -> list[e.Event] | None:
+    """None while the newest version is being evaluated."""
     newest = state.version
     if newest and (version.id, version.hash) == (newest.id, newest.hash):
         return []
@@ -158,7 +184,7 @@ def publish(state: State, version: Version) -> list[e.Event]:
     anchors = [kept.id for kept in [*state.ledger.versions, version] if kept.anchor]
     if not (newest.oldest if newest else 0) <= version.oldest <= anchors[-1]:
         raise InputError(f"version {version.id} cannot keep the versions from {version.oldest} on")
-    return [e.Published(version)]
+    return None if evaluations.pinned(state) else [e.Published(version)]
 
 
 def save_cursor(state: State, name: str, cursor: Cursor) -> list[e.Event]:

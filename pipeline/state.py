@@ -1,31 +1,38 @@
 """The queue's state: a fold of the journal that does no I/O and reads no clock.
 
 It holds live tasks only. A task that is trained, filtered, stale or refused leaves nothing but a count.
+Evaluation tasks are indexed apart, so that nothing which fills a batch can see them.
 """
 
 from collections import Counter, OrderedDict
 from typing import Generic, TypeVar, assert_never
 
-from msgspec import Struct
+from msgspec import Struct, json
 
+from rollbook.pipeline.tallies import Tally, name_and_step
 from rollbook.schemas import events as e
 from rollbook.schemas.records import (
     FATES,
     Claim,
     Cursor,
     DeadLetter,
+    Evaluation,
     Fate,
     GroupRef,
     LastError,
     Policy,
     Prompt,
     Receipt,
+    Scoring,
     Source,
     Version,
     task_id,
 )
 
 RECENT_RECEIPTS = 4096  # older ones are looked up in the journal
+MAX_REASONS = 16  # a filter may give each group a reason of its own
+OTHER_REASONS = "other reasons"
+_REASON_LENGTH = 300
 K = TypeVar("K")
 
 
@@ -47,6 +54,14 @@ class Task(Struct, array_like=True):
     def claim(self) -> Claim:
         return Claim(self.id, self.lease)
 
+    @property
+    def source(self) -> str:
+        return self.id.rpartition(":")[0]
+
+    @property
+    def is_evaluation(self) -> bool:
+        return self.prompt is not None and self.prompt.evaluation is not None
+
 
 class Ledger(Struct):
     """All that a snapshot must hold."""
@@ -67,6 +82,12 @@ class Ledger(Struct):
     last_dead: DeadLetter | None = None
     last_error: LastError | None = None
     created: e.Created | None = None
+    reward_errors: int = 0
+    filtered: int = 0  # while the next batch was short of groups
+    filter_reasons: dict[str, int] = {}  # of those
+    evaluated: dict[str, int] = {}  # the newest step at which each set was submitted
+    tallies: dict[str, Tally] = {}  # of the evaluations under way, by source
+    evaluations: list[Evaluation] = []  # each set's first and its newest
 
 
 class Buckets(dict[K, OrderedDict[str, Task]], Generic[K]):
@@ -95,7 +116,9 @@ class State:
         self.leased: Buckets[int] = Buckets()  # by `since`
         self.ready: Buckets[int] = Buckets()  # by `since`
         self.dead: Buckets[int] = Buckets()  # in one bucket
-        self.granted: Buckets[str] = Buckets()  # leased, by request
+        self.evaluation_pending: Buckets[int] = Buckets()  # 0 for those already begun, and 1
+        self.evaluation_leased: Buckets[int] = Buckets()  # in one bucket
+        self.granted: Buckets[str] = Buckets()  # all that are leased, by request
         self.partial_packs: Counter[str] = Counter()
         for task in self.ledger.tasks.values():
             self._index(task)
@@ -110,6 +133,7 @@ class State:
 
     @property
     def pending(self) -> int:
+        """Of the tasks that are for training, as is `admitted`."""
         return self.fresh.total() + self.returned.total()
 
     @property
@@ -117,8 +141,12 @@ class State:
         return self.returned.total() + self.leased.total() + self.ready.total()
 
     def fates(self) -> dict[Fate, int]:
-        live = {"pending": self.pending, "leased": self.leased.total(), "ready": self.ready.total()}
-        live["dead"] = self.dead.total()
+        live = {
+            "pending": self.pending + self.evaluation_pending.total(),
+            "leased": self.leased.total() + self.evaluation_leased.total(),
+            "ready": self.ready.total(),
+            "dead": self.dead.total(),
+        }
         return {fate: live.get(fate, 0) + self.ledger.closed.get(fate, 0) for fate in FATES}
 
     def holder(self, claim: Claim) -> Task | None:
@@ -145,10 +173,7 @@ class State:
                 ledger.last_error = LastError(task.id, reason) if spent else ledger.last_error
                 self._put(task, "pending")
             case e.Died(claim, reason):
-                task = self._take(claim.task)
-                task.reason, ledger.last_dead = reason, DeadLetter(task.id, reason)
-                ledger.failed, ledger.last_error = ledger.failed + 1, LastError(task.id, reason)
-                self._put(task, "dead")
+                self._died(self._take(claim.task), reason)
             case e.Retried(tasks):
                 for id in tasks:
                     task = self._take(id)
@@ -158,14 +183,16 @@ class State:
                 self._take(id)
                 self._close("stale")
             case e.Withdrawn(tasks):
-                for id in tasks:
-                    self._take(id)
+                for task in map(self._take, tasks):
+                    if task.is_evaluation:
+                        ledger.tallies[task.source].withdrawn += 1
+                        self._settle(task.source)
                 self._close("filtered", len(tasks))
             case e.Batched(step, groups):
                 for group in groups:
                     self._take(group.task)
                 self._close("trained", len(groups))
-                ledger.step = step
+                ledger.step, ledger.filtered, ledger.filter_reasons = step, 0, {}
             case e.Published(version):
                 self._published(version)
             case e.CursorSaved(name, cursor):
@@ -173,7 +200,7 @@ class State:
             case e.TrainerJoined(trainer):
                 ledger.trainer = trainer
             case e.Configured(policy):
-                ledger.policy = policy
+                ledger.policy, ledger.filtered, ledger.filter_reasons = policy, 0, {}
             case e.Created():
                 ledger.created = event
             case _:
@@ -189,7 +216,39 @@ class State:
             else:
                 self._put(Task(id, ledger.submitted, prompt), "pending")
             ledger.submitted += 1
-        ledger.sources[event.source] = Source(event.start + len(event.prompts), event.cursor)
+        if event.prompts and event.prompts[0].evaluation is not None:
+            self._begin_evaluation(event)
+        else:
+            ledger.sources[event.source] = Source(event.start + len(event.prompts), event.cursor)
+
+    def _begin_evaluation(self, event: e.Submitted) -> None:
+        name, step = name_and_step(event.source)
+        version, scoring = self.version.id if self.version else None, json.decode(event.cursor, type=Scoring)
+        refused = sum(bool(prompt.refused) for prompt in event.prompts)
+        self.ledger.evaluated[name] = step
+        self.ledger.tallies[event.source] = Tally(name, step, version, len(event.prompts), scoring, dead=refused)
+        self._settle(event.source)
+
+    def _settle(self, source: str) -> None:
+        """End an evaluation that has no tasks left. One that was cut short gives no result."""
+        ledger, tally = self.ledger, self.ledger.tallies[source]
+        if tally.left:
+            return
+        del ledger.tallies[source]
+        if not tally.withdrawn:
+            replaced = [earlier for earlier in ledger.evaluations if earlier.name == tally.name][1:]
+            ledger.evaluations = [kept for kept in ledger.evaluations if kept not in replaced] + [tally.result()]
+
+    def _died(self, task: Task, reason: str) -> None:
+        ledger = self.ledger
+        task.reason, ledger.last_dead = reason, DeadLetter(task.id, reason)
+        ledger.failed, ledger.last_error = ledger.failed + 1, LastError(task.id, reason)
+        if task.is_evaluation:  # it is not kept for a retry, which would find other weights
+            self._close("dead")
+            ledger.tallies[task.source].dead += 1
+            self._settle(task.source)
+        else:
+            self._put(task, "dead")
 
     def _leased(self, event: e.Leased) -> None:
         step = self.published_step
@@ -210,11 +269,23 @@ class State:
         self._receipts[task.id] = Receipt(result.lease, event.sequence)
         if len(self._receipts) > RECENT_RECEIPTS:
             self._receipts.popitem(last=False)
-        if result.filtered:
+        self.ledger.reward_errors += result.rewards.count(None)
+        if task.is_evaluation:
             self._close("filtered")
+            self.ledger.tallies[task.source].add(result.rewards)
+            self._settle(task.source)
+        elif result.filtered:
+            self._filtered(result.filtered[:_REASON_LENGTH])
         else:
             task.prompt, task.group, task.since = None, result.group, result.group.since
             self._put(task, "ready")
+
+    def _filtered(self, reason: str) -> None:
+        self._close("filtered")
+        ledger, reasons = self.ledger, self.ledger.filter_reasons
+        if self.ready.total() < ledger.policy.groups:  # or else it was to fill a later batch
+            reason = reason if reason in reasons or len(reasons) < MAX_REASONS else OTHER_REASONS
+            ledger.filtered, reasons[reason] = ledger.filtered + 1, reasons.get(reason, 0) + 1
 
     def _published(self, version: Version) -> None:
         versions, first = self.ledger.versions, version.oldest
@@ -253,6 +324,9 @@ class State:
     def _place(self, task: Task) -> tuple[Buckets[int], int]:
         if task.fate == "dead":
             return self.dead, 0
+        if task.is_evaluation:
+            pending = task.fate == "pending"
+            return (self.evaluation_pending, int(task.since is None)) if pending else (self.evaluation_leased, 0)
         if task.since is None:
             assert task.prompt
             return self.fresh, task.prompt.priority

@@ -9,8 +9,9 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from rollbook.pipeline.status import filter_reasons
 from rollbook.schemas.errors import printable
-from rollbook.schemas.records import Fate, Status, Version
+from rollbook.schemas.records import Evaluation, Fate, Status, Version
 
 _LAST_STEPS = 5
 
@@ -35,6 +36,17 @@ def step_line(version: Version, steps: int | None) -> str:
     return "  ".join(parts)
 
 
+def evaluation_line(evaluation: Evaluation) -> str:
+    figures = {"reward": evaluation.reward} | {f"pass@{k}": value for k, value in evaluation.pass_at.items()}
+    parts = [f"{evaluation.name} at step {evaluation.step}"]
+    parts += [f"{name} {'-' if value is None else format(value, '.3f')}" for name, value in figures.items()]
+    parts.append(f"{evaluation.prompts} prompts")
+    left_out = {"dead prompts": evaluation.dead, "samples with no reward": evaluation.errors}
+    if any(left_out.values()):
+        parts.append(f"(leaving out {' and '.join(f'{count} {what}' for what, count in left_out.items() if count)})")
+    return "  ".join(parts)
+
+
 def status_text(status: Status) -> str:
     rows = [
         ("Run", f"{'live' if status.live else 'not running'}, at step {status.step} of {status.steps}"),
@@ -46,8 +58,7 @@ def status_text(status: Status) -> str:
         rows.append(("Weights", f"version {status.version.id}, hash {status.version.hash}"))
     if status.version and status.version.metrics:
         rows.append(("Last step", step_line(status.version, status.steps)))
-    if status.last_dead and status.fates["dead"]:
-        rows.append(("Last dead", f"{status.last_dead.task}: {status.last_dead.reason}"))
+    rows += _outcomes(status)
     if lease := status.oldest_lease:
         ages = f"for {lease.seconds:.0f} s; it last got on {lease.idle_seconds:.0f} s ago"
         rows.append(("Oldest lease", f"{lease.task}, on {lease.worker} {ages}"))
@@ -68,8 +79,7 @@ def summary_text(status: Status, versions: Sequence[Version]) -> str:
         after = f"mean of the last {len(last)} steps" if len(last) > 1 else "last step"
         rows.append(("Reward", f"{rewards[0]:.3f} before (first step), {fmean(last):.3f} after ({after})"))
     rows.append(("Tasks", fates_line(status.submitted, status.fates)))
-    if status.last_dead and status.fates["dead"]:
-        rows.append(("Last dead", f"{status.last_dead.task}: {status.last_dead.reason}"))
+    rows += _outcomes(status)
     if updates := versions[1:]:
         sent, whole = sum(map(_sent, updates)), sum(version.size for version in updates)
         against = f"against {decimal(whole)} as whole checkpoints ({sent / whole:.2%})"
@@ -78,31 +88,54 @@ def summary_text(status: Status, versions: Sequence[Version]) -> str:
 
 
 class Progress:
-    """A line for each step and each new error and, on a terminal, a live line of what the run is waiting for."""
+    """A line for each step, evaluation and new error and, on a terminal, a live line of what the run waits for."""
 
     def __init__(self, *, quiet: bool = False) -> None:
         self._console = Console(quiet=quiet, soft_wrap=True)
         self._spinner = Spinner("dots", "starting")
         self.live = Live(self._spinner, console=self._console, transient=True, refresh_per_second=4)
         self.shown = 0  # the newest version that has had its line
+        self._evaluations: list[Evaluation] = []  # that have had theirs
         self._errors: dict[str, str] = {}
 
     def begin(self, status: Status) -> None:
         self.shown = status.version.id if status.version else 0
+        self._evaluations = status.evaluations
 
     def note(self, text: str) -> None:
         self._console.print(Text(printable(text)))
 
     def update(self, status: Status, versions: Sequence[Version]) -> None:
-        for version in versions:
-            if version.id > self.shown:
-                self.note(step_line(version, status.steps))
-                self.shown = version.id
+        lines = [(it.step, step_line(it, status.steps)) for it in versions if it.id > self.shown]
+        lines += [
+            (it.step, f"evaluation {evaluation_line(it)}") for it in status.evaluations if it not in self._evaluations
+        ]
+        for _, line in sorted(lines, key=lambda line: line[0]):
+            self.note(line)
+        self.shown = max([self.shown, *(version.id for version in versions)])
+        self._evaluations = status.evaluations
         for report in status.roles:
             if report.error and report.error != self._errors.get(report.role):
                 self.note(f"{report.role}: {report.error}")
                 self._errors[report.role] = report.error
         self._spinner.text = Text(printable(f"waiting for {status.waiting_for}"))
+
+
+def _outcomes(status: Status) -> list[tuple[str, str]]:
+    rows = [("Evaluation", evaluation_line(it)) for it in sorted(status.evaluations, key=lambda it: it.name)]
+    for it in status.evaluating:
+        done = "not begun" if it.prompts is None else f"{it.done} of {it.prompts} prompts done"
+        rows.append(("Evaluating", f"{it.name} at step {it.step}: {done}"))
+    if (selection := status.selection).filtered:
+        budget = f", of a budget of {selection.budget}" if selection.budget else ""
+        rows.append(
+            ("Filtered", f"{selection.filtered} groups for the next batch{budget} ({filter_reasons(selection)})")
+        )
+    if status.reward_errors:
+        rows.append(("No reward", f"{status.reward_errors} samples, whose reward was an error"))
+    if status.last_dead and status.fates["dead"]:
+        rows.append(("Last dead", f"{status.last_dead.task}: {status.last_dead.reason}"))
+    return rows
 
 
 def _sent(version: Version) -> int:

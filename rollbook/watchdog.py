@@ -2,6 +2,7 @@
 
 import time
 
+from rollbook.pipeline.status import filter_reasons
 from rollbook.schemas.config.queue import SupervisorConfig
 from rollbook.schemas.errors import RollbookError
 from rollbook.schemas.records import Status
@@ -15,6 +16,11 @@ class Watchdog:
         self._since = time.monotonic()
 
     def check(self, status: Status) -> None:
+        if status.stage == "selection" and status.selection.spent:
+            raise RollbookError(
+                f"{status.selection.filtered} groups were filtered without filling the batch of step {status.step + 1} "
+                f"({filter_reasons(status.selection)}). Change the filters or the prompts, or raise queue.max_filtered"
+            )
         if status.accepted > self._accepted:
             self._accepted, self._failed = status.accepted, status.failed
         if status.last_dead and status.failed - self._failed >= self._config.max_dead_in_a_row:

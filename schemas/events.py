@@ -24,7 +24,7 @@ class Submitted(Fact, frozen=True):
     source: str
     start: int
     prompts: list[Prompt]
-    cursor: str
+    cursor: str  # for an evaluation, its `Scoring` as JSON
 
 
 class Leased(Fact, frozen=True):

@@ -9,7 +9,25 @@ from msgspec import Struct
 Fate = Literal["pending", "leased", "ready", "trained", "filtered", "stale", "dead"]
 FATES: tuple[Fate, ...] = get_args(Fate)
 FinishReason = Literal["stop", "length"]
-Stage = Literal["finished", "stopped", "coordinator", "journal", "prompts", "rollout", "training"]
+Stage = Literal[
+    "finished", "stopped", "coordinator", "journal", "prompts", "rollout", "selection", "training", "evaluation"
+]
+
+
+class Scoring(Struct, frozen=True):
+    """Which pass@k an evaluation gives, and the least reward that passes."""
+
+    k: tuple[int, ...] = (1,)
+    pass_reward: float = 1.0
+
+
+class Schedule(Struct, frozen=True):
+    """The sets to evaluate on at step 0, at every so many steps and at the last."""
+
+    sets: tuple[str, ...] = ()
+    every: int | None = None
+    first: int = 0  # no earlier step is evaluated
+    scoring: Scoring = Scoring()
 
 
 class Policy(Struct, frozen=True):
@@ -23,6 +41,8 @@ class Policy(Struct, frozen=True):
     max_pending: int = 65_536
     lease_seconds: float = 30.0
     progress_seconds: float = 1800.0
+    max_filtered: int | None = None  # groups that may be filtered while one batch is being filled
+    evaluation: Schedule = Schedule()
 
 
 class Sampling(Struct, frozen=True):
@@ -98,6 +118,7 @@ class Result(Struct, frozen=True, array_like=True):
     lease: int
     group: GroupRef
     filtered: str | None = None  # why a finished group is to be kept but not trained on
+    rewards: list[float | None] = []  # of a finished group's samples, with None for an error
 
 
 class Receipt(Struct, frozen=True, array_like=True):
@@ -205,6 +226,38 @@ class DeadLetter(Struct, frozen=True):
     reason: str
 
 
+class Evaluation(Struct, frozen=True):
+    """How one version did on one set. A figure is None if no prompt had enough scored samples for it."""
+
+    name: str
+    step: int
+    version: int | None
+    prompts: int
+    dead: int  # prompts that were refused or used up their attempts
+    samples: int
+    errors: int  # samples that got no reward
+    reward: float | None
+    pass_at: dict[int, float | None]
+
+
+class Evaluating(Struct, frozen=True):
+    """An evaluation that the run must finish before it goes on."""
+
+    name: str
+    step: int
+    prompts: int | None = None  # None until it is submitted
+    done: int = 0
+
+
+class Selection(Struct, frozen=True):
+    """The groups that were filtered while the next batch was being filled."""
+
+    filtered: int = 0
+    budget: int | None = None
+    reasons: dict[str, int] = {}  # the most common first
+    spent: bool = False  # the budget is used up, and the batch cannot be filled
+
+
 class Status(Struct, frozen=True):
     live: bool
     step: int  # of the newest version
@@ -220,3 +273,7 @@ class Status(Struct, frozen=True):
     last_error: LastError | None = None
     oldest_lease: OldestLease | None = None
     roles: list[Report] = []
+    reward_errors: int = 0  # accepted samples that got no reward, ever
+    selection: Selection = Selection()
+    evaluating: list[Evaluating] = []
+    evaluations: list[Evaluation] = []  # each set's first and its newest, in the order in which they ended

@@ -9,9 +9,14 @@ _POLICY = Policy()
 class QueueConfig(Section, frozen=True):
     max_attempts: Count = _POLICY.max_attempts
     max_pending: Count = _POLICY.max_pending
+    max_filtered: Count | None = None
     lease_seconds: Seconds = _POLICY.lease_seconds
     progress_seconds: Seconds = _POLICY.progress_seconds
     reconnect_seconds: Seconds = 120.0
+
+    def filter_budget(self, groups: int) -> int:
+        """The floor keeps a small batch from using up its budget by chance."""
+        return self.max_filtered or max(256, 32 * groups)
 
 
 class SupervisorConfig(Section, frozen=True):
