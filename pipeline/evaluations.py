@@ -26,7 +26,11 @@ def due(state: State, *, ending: bool = False) -> list[str]:
 
 def owed(state: State, *, ending: bool = False) -> bool:
     """Whether an evaluation must end before the run goes on."""
-    return bool(state.ledger.tallies or due(state, ending=ending))
+    return bool(_under_way(state) or due(state, ending=ending))
+
+
+def _under_way(state: State) -> dict[str, tallies.Tally]:
+    return {source: tally for source, tally in state.ledger.tallies.items() if tally.left}
 
 
 def has_weights(state: State) -> bool:
@@ -39,7 +43,7 @@ def pinned(state: State) -> bool:
 
 
 def progress(state: State, *, ending: bool) -> list[Evaluating]:
-    begun = [Evaluating(it.name, it.step, it.prompts, it.prompts - it.left) for it in state.ledger.tallies.values()]
+    begun = [Evaluating(it.name, it.step, it.prompts, it.prompts - it.left) for it in _under_way(state).values()]
     return begun + [Evaluating(name, state.ledger.step) for name in due(state, ending=ending)]
 
 
@@ -58,12 +62,12 @@ def withdraw(state: State) -> list[e.Event]:
     schedule = state.ledger.policy.evaluation
     unwanted = {
         source
-        for source, tally in state.ledger.tallies.items()
+        for source, tally in _under_way(state).items()
         if tally.name not in schedule.sets or tally.step < schedule.first
     }
     if not unwanted:
         return []
-    tasks = [task for task in state.ledger.tasks.values() if task.source in unwanted]
+    tasks = [task for task in state.ledger.tasks.values() if task.source in unwanted and task.fate != "dead"]
     reason = "evaluation withdrawn: the config no longer asks for it"
     released = [e.Released(task.claim, reason, False) for task in tasks if task.fate == "leased"]
     return [*released, e.Withdrawn([task.id for task in tasks], reason)]

@@ -60,7 +60,10 @@ class Queue(Protocol):
         """Give tasks back. If `failed`, that spends one of their attempts."""
 
     async def retry(self, tasks: list[str] | None = None) -> list[str]:
-        """Give these dead tasks, or all, a new set of attempts. Returns those that are pending again."""
+        """Give these dead tasks, or all, a new set of attempts. Returns those that are pending again.
+
+        An evaluation's can be retried only while its version is the newest and no later batch is recorded.
+        """
 
     async def cursor(self, name: str) -> Cursor:
         """Where a named reader last saved its place; the beginning for a new name."""

@@ -118,7 +118,7 @@ def release(state: State, claim: Claim, reason: str, *, failed: bool) -> list[e.
 
 
 def retry(state: State, tasks: list[str] | None) -> list[e.Event]:
-    dead = state.dead.get(0, ())
+    dead = {**state.dead.get(0, {}), **state.dead.get(1, {})}
     chosen = list(dead) if tasks is None else [task for task in dict.fromkeys(tasks) if task in dead]
     return [e.Retried(chosen)] if chosen else []
 

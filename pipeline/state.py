@@ -86,7 +86,7 @@ class Ledger(Struct):
     filtered: int = 0  # while the next batch was short of groups
     filter_reasons: dict[str, int] = {}  # of those
     evaluated: dict[str, int] = {}  # the newest step at which each set was submitted
-    tallies: dict[str, Tally] = {}  # of the evaluations under way, by source
+    tallies: dict[str, Tally] = {}  # of the evaluations of the newest version, by source
     evaluations: list[Evaluation] = []  # each set's first and its newest
 
 
@@ -115,7 +115,7 @@ class State:
         self.returned: Buckets[int] = Buckets()  # pending again, by `since`
         self.leased: Buckets[int] = Buckets()  # by `since`
         self.ready: Buckets[int] = Buckets()  # by `since`
-        self.dead: Buckets[int] = Buckets()  # in one bucket
+        self.dead: Buckets[int] = Buckets()  # 1 for those of an evaluation, and 0
         self.evaluation_pending: Buckets[int] = Buckets()  # 0 for those already begun, and 1
         self.evaluation_leased: Buckets[int] = Buckets()  # in one bucket
         self.granted: Buckets[str] = Buckets()  # all that are leased, by request
@@ -178,6 +178,8 @@ class State:
                 for id in tasks:
                     task = self._take(id)
                     task.attempts, task.since = 0, None
+                    if task.is_evaluation:
+                        ledger.tallies[task.source].dead -= 1
                     self._put(task, "pending")
             case e.Dropped(id):
                 self._take(id)
@@ -193,8 +195,10 @@ class State:
                     self._take(group.task)
                 self._close("trained", len(groups))
                 ledger.step, ledger.filtered, ledger.filter_reasons = step, 0, {}
+                self._forget_evaluations()
             case e.Published(version):
                 self._published(version)
+                self._forget_evaluations()
             case e.CursorSaved(name, cursor):
                 ledger.cursors[name] = cursor
             case e.TrainerJoined(trainer):
@@ -230,25 +234,28 @@ class State:
         self._settle(event.source)
 
     def _settle(self, source: str) -> None:
-        """End an evaluation that has no tasks left. One that was cut short gives no result."""
+        """Give the result of an evaluation that has no tasks left. One that was cut short gives none."""
         ledger, tally = self.ledger, self.ledger.tallies[source]
-        if tally.left:
-            return
-        del ledger.tallies[source]
-        if not tally.withdrawn:
-            replaced = [earlier for earlier in ledger.evaluations if earlier.name == tally.name][1:]
+        if not tally.left and not tally.withdrawn:
+            same = [earlier for earlier in ledger.evaluations if earlier.name == tally.name]
+            replaced = same if same and same[0].step == tally.step else same[1:]  # a retry ends one a second time
             ledger.evaluations = [kept for kept in ledger.evaluations if kept not in replaced] + [tally.result()]
+
+    def _forget_evaluations(self) -> None:
+        """The weights move on, so their dead tasks can no longer be retried."""
+        self.ledger.tallies = {source: tally for source, tally in self.ledger.tallies.items() if tally.left}
+        for id in list(self.dead.get(1, ())):
+            self._take(id)
+            self._close("dead")
 
     def _died(self, task: Task, reason: str) -> None:
         ledger = self.ledger
         task.reason, ledger.last_dead = reason, DeadLetter(task.id, reason)
         ledger.failed, ledger.last_error = ledger.failed + 1, LastError(task.id, reason)
-        if task.is_evaluation:  # it is not kept for a retry, which would find other weights
-            self._close("dead")
+        self._put(task, "dead")
+        if task.is_evaluation:
             ledger.tallies[task.source].dead += 1
             self._settle(task.source)
-        else:
-            self._put(task, "dead")
 
     def _leased(self, event: e.Leased) -> None:
         step = self.published_step
@@ -323,7 +330,7 @@ class State:
 
     def _place(self, task: Task) -> tuple[Buckets[int], int]:
         if task.fate == "dead":
-            return self.dead, 0
+            return self.dead, int(task.is_evaluation)
         if task.is_evaluation:
             pending = task.fate == "pending"
             return (self.evaluation_pending, int(task.since is None)) if pending else (self.evaluation_leased, 0)

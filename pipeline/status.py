@@ -7,6 +7,7 @@ from rollbook.pipeline.state import OTHER_REASONS, State
 from rollbook.schemas.records import Evaluating, Report, Selection, Stage, Status
 
 _SHOWN_REASONS = 3
+_WAITING = "waiting for "
 
 
 def summarise(state: State, *, live: bool, ending: bool = False) -> Status:
@@ -35,13 +36,13 @@ def summarise(state: State, *, live: bool, ending: bool = False) -> Status:
 
 
 def with_reports(status: Status, reports: list[Report]) -> Status:
-    """While a role reports an error, such as a reward service that is down, the filters are not what is awaited."""
-    failing = next((report for report in reports if report.error), None)
-    if not failing or status.selection.spent or status.stage not in ("rollout", "selection", "evaluation"):
+    """A worker that is waiting out a fault, as of a reward service or an engine, names what the run awaits."""
+    held = next((report for report in reports if report.error and report.doing.startswith(_WAITING)), None)
+    if not held or status.selection.spent or status.stage not in ("rollout", "selection", "evaluation"):
         return replace(status, roles=reports)
     stage: Stage = "evaluation" if status.stage == "evaluation" else "rollout"
-    awaited = "rollouts" if status.stage == "selection" else status.waiting_for
-    return replace(status, roles=reports, stage=stage, waiting_for=f"{awaited}; {failing.role} says: {failing.error}")
+    waiting_for = f"{held.doing.removeprefix(_WAITING)}, says {held.role}: {held.error}"
+    return replace(status, roles=reports, stage=stage, waiting_for=waiting_for)
 
 
 def filter_reasons(selection: Selection) -> str:

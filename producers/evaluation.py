@@ -1,6 +1,7 @@
 """Reads the evaluation sets, and hands each to the queue whenever it is due."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -9,8 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from rollbook.pipeline.queue import Queue
-from rollbook.producers.files import PromptFile
+from rollbook.producers.files import PromptFile, Row
 from rollbook.producers.intake import Intake
+from rollbook.schemas.config.prompts import PromptsConfig
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.manifest import Manifest
 from rollbook.schemas.records import Prompt, Sampling
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 MAX_SET_BYTES = 32 << 20  # a set is submitted in one call, and is journalled at each evaluation
 _POLL_SECONDS = 5.0
+_SHARED_KEYS = re.compile(r"\b(?:prompts|rollout)\.(prompt_key|label_key|max_new_tokens)\b")  # as the readers name them
 
 
 def load(tokenizer: "PreTrainedTokenizerBase", manifest: Manifest) -> dict[str, list[Prompt]]:
@@ -27,14 +30,21 @@ def load(tokenizer: "PreTrainedTokenizerBase", manifest: Manifest) -> dict[str, 
     config = manifest.config.evaluation
     if not config.sets:
         return {}
-    sampling = config.sampling(manifest.config.rollout)
-    intake = Intake(tokenizer, _for_evaluation(manifest, sampling))
+    sampling, context = config.sampling(manifest.config.rollout), manifest.model.context
+    if config.max_new_tokens and context and config.max_new_tokens >= context:
+        raise InputError(
+            f"config key evaluation.max_new_tokens cannot be {config.max_new_tokens}: the context is {context}"
+        )
     sets = {}
     for name, path in config.paths().items():
+        described = _describe(manifest, path, sampling)
         try:
-            sets[name] = _read(Path(path).expanduser(), intake, sampling, config.limit)
+            rows = islice(_rows(described.config.prompts), config.limit)
+            sets[name] = _prompts(rows, Intake(tokenizer, described), sampling)
         except InputError as error:
-            raise InputError(f"config key evaluation.sets, set {name}: {error}") from None
+            cause = str(error).removesuffix("; give one as prompts.path")
+            cause = _SHARED_KEYS.sub(r"evaluation.\1", cause)
+            raise InputError(f"config key evaluation.sets, set {name}: {cause}") from None
     return sets
 
 
@@ -47,28 +57,27 @@ async def supply(queue: Queue, sets: Mapping[str, list[Prompt]]) -> NoReturn:
             await queue.evaluate(name, step, sets[name])
 
 
-def _for_evaluation(manifest: Manifest, sampling: Sampling) -> Manifest:
+def _describe(manifest: Manifest, path: str, sampling: Sampling) -> Manifest:
     """A set is read as the training prompts are, but is not cut down to `prompts.max_tokens`."""
-    config, own, context = manifest.config, manifest.config.evaluation, manifest.model.context
-    if own.max_new_tokens and context and own.max_new_tokens >= context:
-        raise InputError(
-            f"config key evaluation.max_new_tokens cannot be {own.max_new_tokens}: the context is {context}"
-        )
-    prompts = replace(
-        config.prompts,
+    config, own = manifest.config, manifest.config.evaluation
+    prompts = PromptsConfig(
+        path=str(Path(path).expanduser()),
         prompt_key=own.prompt_key or config.prompts.prompt_key,
         label_key=own.label_key or config.prompts.label_key,
-        max_tokens=None,
+        system=config.prompts.system,
+        chat=config.prompts.chat,
     )
     rollout = replace(config.rollout, max_new_tokens=sampling.max_new_tokens)
     return replace(manifest, config=replace(config, prompts=prompts, rollout=rollout))
 
 
-def _read(path: Path, intake: Intake, sampling: Sampling, limit: int | None) -> list[Prompt]:
-    if not path.exists() and not set("*?[") & set(str(path)):
-        raise InputError(f"there is no file {path}")
+def _rows(config: PromptsConfig) -> Iterable[Row]:
+    return PromptFile(Path(str(config.path))).in_order()
+
+
+def _prompts(rows: Iterable[Row], intake: Intake, sampling: Sampling) -> list[Prompt]:
     prompts, size = [], 0
-    for row in islice(PromptFile(path).in_order(), limit):
+    for row in rows:
         prompts.append(replace(intake.prompt(row), sampling=sampling))
         size += len(msgspec.msgpack.encode(prompts[-1]))
         if size > MAX_SET_BYTES:
@@ -77,7 +86,7 @@ def _read(path: Path, intake: Intake, sampling: Sampling, limit: int | None) -> 
                 "set evaluation.limit, or split it into several sets"
             )
     if not prompts:
-        raise InputError(f"{path} has no rows")
+        raise InputError("it has no rows")
     if all(prompt.refused for prompt in prompts):
         raise InputError(f"none of its {len(prompts)} rows can be used. {prompts[0].refused}")
     return prompts

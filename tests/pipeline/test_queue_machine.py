@@ -3,6 +3,7 @@
 1. What was acknowledged is there after any crash.
 2. Each task has one fate, and the counts add up.
 3. An accepted group is never lost, changed, leased again or trained twice.
+4. An evaluation is submitted once, is never trained on, and ends before its version is replaced.
 """
 
 import asyncio
@@ -14,13 +15,14 @@ from unittest import mock
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from msgspec.structs import replace
 
 from rollbook.infra.store import FileStore
 from rollbook.pipeline import committer, journal, state
 from rollbook.pipeline.accounts import Accounts
 from rollbook.pipeline.coordinator import coordinate
 from rollbook.schemas.errors import UnavailableError
-from rollbook.schemas.records import Cursor, Policy
+from rollbook.schemas.records import Cursor, Policy, Schedule
 from tests.support.fakes import MemoryLog
 from tests.support.queues import Clock, prompts, result, version
 
@@ -41,6 +43,7 @@ class QueueMachine(RuleBasedStateMachine):
             patch.start()
         self.log, self.clock = MemoryLog(), Clock()
         self.submitted = self.requests = 0
+        self.evaluated = set()
         self.leases, self.newest_lease, self.accepted, self.batches = [], {}, {}, []
 
     def teardown(self):
@@ -68,9 +71,16 @@ class QueueMachine(RuleBasedStateMachine):
     def recent(self, pick):
         return self.leases[-1 - pick % len(self.leases)]
 
-    @initialize(groups=st.integers(1, 3), staleness=st.sampled_from([None, 0, 1, 2]), drop=st.booleans())
-    def start(self, groups, staleness, drop):
-        self.policy = Policy(groups=groups, max_staleness=staleness, drop_stale=drop, max_attempts=2)
+    @initialize(
+        groups=st.integers(1, 3),
+        staleness=st.sampled_from([None, 0, 1, 2]),
+        drop=st.booleans(),
+        schedule=st.sampled_from([Schedule(), Schedule(("a",), 1), Schedule(("a", "b"), 1, first=1)]),
+    )
+    def start(self, groups, staleness, drop, schedule):
+        self.policy = Policy(
+            groups=groups, max_staleness=staleness, drop_stale=drop, max_attempts=2, max_filtered=3, evaluation=schedule
+        )
         self.restart()
         self.call("join_trainer", "t")
         self.call("publish", "t", version(0))
@@ -89,6 +99,14 @@ class QueueMachine(RuleBasedStateMachine):
         source = self.call("submit", "s", start, prompts(count, start), str(start + count), crash=crash)
         assert (source.count, source.cursor) == (self.submitted, str(self.submitted))
 
+    @precondition(lambda self: self.policy.evaluation.sets)
+    @rule(crash=crashes)
+    def evaluate(self, crash):
+        for name, step in self.call("evaluations_due"):
+            assert (name, step) not in self.evaluated and step == len(self.batches)
+            self.call("evaluate", name, step, prompts(1), crash=crash)
+            self.evaluated.add((name, step))
+
     @rule(limit=st.integers(1, 4), crash=crashes)
     def lease(self, limit, crash):
         self.requests += 1
@@ -102,7 +120,7 @@ class QueueMachine(RuleBasedStateMachine):
     @rule(chosen=st.lists(picks, min_size=1, max_size=4), filtered=st.sampled_from([None, None, "why"]), crash=crashes)
     def complete(self, chosen, filtered, crash):
         leases = [self.recent(pick) for pick in chosen]
-        results = [result(lease, lease.version, filtered=filtered) for lease in leases]
+        results = [replace(result(lease, lease.version, filtered=filtered), rewards=[1.0]) for lease in leases]
         for lease, offered, receipt in zip(leases, results, self.call("complete", results, crash=crash), strict=True):
             task = lease.claim.task
             if task in self.accepted:
@@ -110,6 +128,7 @@ class QueueMachine(RuleBasedStateMachine):
                 assert receipt == (first if first.lease == lease.claim.number else None)
             elif receipt:
                 assert lease is self.newest_lease[task]
+                assert not lease.prompt.evaluation or task.endswith(f"-{len(self.batches)}:0")
                 self.accepted[task] = (receipt, offered.group)
 
     @precondition(lambda self: self.leases)
@@ -140,6 +159,7 @@ class QueueMachine(RuleBasedStateMachine):
         batch = self.call("batch", "t", self.batches[-1].cursor if self.batches else Cursor(), crash=crash)
         if batch:
             assert len(batch.groups) == self.policy.groups
+            assert all(group.task.startswith("s:") for group in batch.groups)
             assert all(self.accepted[group.task][1] == group for group in batch.groups)
             if self.policy.max_staleness is not None:
                 assert all(batch.step - 1 - group.since <= self.policy.max_staleness for group in batch.groups)
@@ -161,7 +181,7 @@ class QueueMachine(RuleBasedStateMachine):
             accounts.apply(event)
         assert accounts.problems == []
         assert status.fates == accounts.fates()
-        assert sum(status.fates.values()) == status.submitted == self.submitted
+        assert sum(status.fates.values()) == status.submitted == self.submitted + len(self.evaluated)
         assert sum(status.fates[fate] for fate in ("ready", "trained", "filtered", "stale")) == len(self.accepted)
         trained = [group.task for batch in self.batches for group in batch.groups]
         assert len(trained) == len(set(trained)) == status.fates["trained"]
