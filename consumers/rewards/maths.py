@@ -42,19 +42,21 @@ def math(response: str, label: object) -> float:
 
 
 def _label_text(label: object) -> str:
+    if isinstance(label, list) and len(label) == 1:
+        label = label[0]
     if isinstance(label, bool) or not isinstance(label, str | int | float) or not str(label).strip():
         raise ValueError(f"the label must be a number or text, not {label!r:.60}")
     return str(Fraction(str(label))) if isinstance(label, float) else str(label)
 
 
 def _final_answer(text: str) -> str:
-    for answer in (_boxed(text), _marked(text)):
+    for answer in (boxed(text), _marked(text)):
         if answer:
             return answer
     return text.strip()
 
 
-def _boxed(text: str) -> str | None:
+def boxed(text: str) -> str | None:
     start = max((match.end() for match in _BOXED.finditer(text)), default=len(text))
     depth = 1
     for end, character in enumerate(text[start : start + _MAX_ANSWER], start):

@@ -1,126 +1,152 @@
-"""Scores samples in other processes, so that a reward which hangs or crashes costs one sample and no more."""
+"""A sample's reward: the weighted sum of the parts that apply to its row. If one fails it has none, and an error."""
 
-import asyncio
-import socket
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import Any, Protocol, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
-from msgspec import Raw
+from msgspec.structs import replace
 
-from rollbook.consumers.rewards import host
-from rollbook.consumers.rewards.host import Answer, Greeting
-from rollbook.infra.processes import Child, module
-from rollbook.schemas.config.rollout import RewardConfig
+from rollbook.consumers.rewards.graders import Graders, graders
+from rollbook.consumers.rewards.messages import Function, Outcome
+from rollbook.consumers.rewards.waiting import Watch, together
+from rollbook.schemas.config import checked_url
+from rollbook.schemas.config.rollout import Part, RewardConfig
 from rollbook.schemas.errors import InputError
-from rollbook.schemas.records import Prompt
+from rollbook.schemas.samples import Group, Sample
 
-T = TypeVar("T")
-_START_SECONDS = 300.0  # a reward's module may load a model
-
-
-class RewardError(Exception):
-    """A sample has no reward. It is never given one in its place."""
+_OVERLONG = "overlong"
 
 
 class Scorer(Protocol):
-    async def score(
-        self, prompt: Prompt, texts: list[str], tokens: list[list[int]], alive: Callable[[], None]
-    ) -> list[float]:
-        """A reward for each sample of a group, or `RewardError`. Calls `alive` as it gets on."""
+    async def score(self, group: Group, limit: int | None, watch: Watch) -> Group:
+        """The group with a reward or an error on each sample, or `UnavailableError` after too long an outage.
+
+        `limit` is the most tokens that a sample could have had. With None there is no over-long penalty.
+        """
 
 
-class _Grader:
-    """One process, started when it is needed."""
+class _Term(NamedTuple):
+    title: str
+    part: Part
+    run: Callable[[Group, Watch], Awaitable[list[Outcome]]]
+    needs_label: bool
 
-    def __init__(self, config: RewardConfig) -> None:
-        self._config = config
-        self._child: Child | None = None
 
-    async def start(self) -> Greeting:
-        ours, theirs = socket.socketpair()
-        self._reader, self._writer = await asyncio.open_connection(sock=ours)
-        with theirs:
-            arguments = [host.__name__, str(theirs.fileno()), self._config.name, self._config.folder or "."]
-            self._child = Child(module(*arguments), keep=[theirs.fileno()])
-        try:
-            greeting = await self._receive(Greeting, _START_SECONDS)
-        except RewardError as error:
-            greeting = Greeting(error=str(error))
-        if greeting.error:
-            self.stop()
-            raise InputError(f"config key reward.name: {self._config.name} cannot be used: {greeting.error}")
-        return greeting
-
-    async def ask(self, arguments: dict[str, Any]) -> float:
-        if not self._child:
-            await self.start()
-        self._writer.write(msgspec.json.encode(arguments) + b"\n")
-        answer = await self._receive(Answer, self._config.timeout_seconds)
-        if answer.error:
-            raise RewardError(answer.error)
-        return answer.reward
-
-    def stop(self) -> None:
-        if self._child:
-            self._child.kill()
-            self._writer.close()
-            self._child = None
-
-    async def _receive(self, kind: type[T], seconds: float) -> T:
-        line = b""
-        try:
-            async with asyncio.timeout(seconds):
-                line = await self._reader.readuntil()
-        except TimeoutError:
-            raise RewardError(f"the reward took more than {seconds:g} s") from None
-        except (asyncio.IncompleteReadError, ConnectionError):
-            raise RewardError("the reward's process died") from None
-        finally:
-            if not line:  # also when cancelled: its late answer must not pass for the next sample's
-                self.stop()
-        return msgspec.json.decode(line, type=kind)
+class _Row(msgspec.Struct):
+    data_source: Any = None
 
 
 class RewardPool:
     """Implements `Scorer`."""
 
-    def __init__(self, graders: list[_Grader], greeting: Greeting) -> None:
-        self.needs_label = greeting.needs_label
-        self._arguments = greeting.arguments
-        self._idle: asyncio.Queue[_Grader] = asyncio.Queue()
-        for grader in graders:
-            self._idle.put_nowait(grader)
+    def __init__(self, terms: Sequence[_Term], config: RewardConfig, max_new_tokens: int | None) -> None:
+        self._terms, self._config, self._max_new_tokens = terms, config, max_new_tokens
+        self._routed = any(term.part.data_source for term in terms)
+        always = [term for term in terms if not term.part.data_source and not term.part.otherwise]
+        self.needs_label = any(term.needs_label for term in always) or all(term.needs_label for term in terms)
 
-    async def score(
-        self, prompt: Prompt, texts: list[str], tokens: list[list[int]], alive: Callable[[], None]
-    ) -> list[float]:
-        shared = {"label": Raw(prompt.label), "prompt": Raw(prompt.content), "metadata": Raw(prompt.metadata)}
+    async def rescore(self, group: Group, watch: Watch = lambda outage: None) -> Group:
+        """The group with each sample's reward, error and details set anew."""
+        if self._config.overlong_buffer and self._max_new_tokens is None:
+            raise InputError("config key reward.overlong_buffer needs the limit that the samples were made under")
+        return await self.score(group, self._max_new_tokens, watch)
 
-        async def one(index: int) -> float:
-            known = shared | {"response": texts[index], "tokens": tokens[index]}
-            grader = await self._idle.get()
-            try:
-                return await grader.ask({name: known[name] for name in self._arguments})
-            except RewardError as error:
-                raise RewardError(f"sample {index}: {error}") from None
-            finally:
-                self._idle.put_nowait(grader)
-                alive()
+    async def score(self, group: Group, limit: int | None, watch: Watch) -> Group:
+        source = msgspec.json.decode(group.metadata, type=_Row).data_source if self._routed else None
+        terms = self._applying(source)
+        if not terms:
+            error = f"no part of reward.parts is for the data_source {source!r:.60}"
+            return replace(group, samples=[replace(it, reward=None, error=error, details="{}") for it in group.samples])
+        by_sample = zip(*await together(term.run(group, watch) for term in terms), strict=True)
+        samples = [self._sum(it, terms, found, limit) for it, found in zip(group.samples, by_sample, strict=True)]
+        return replace(group, samples=samples)
 
-        results = await asyncio.gather(*map(one, range(len(texts))), return_exceptions=True)
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
-        return [result for result in results if isinstance(result, float)]
+    def _applying(self, source: Any) -> list[_Term]:
+        def matches(part: Part) -> bool:
+            patterns = [part.data_source] if isinstance(part.data_source, str) else part.data_source
+            return source is not None and any(str(source) == it or fnmatchcase(str(source), it) for it in patterns)
+
+        claimed = any(matches(term.part) for term in self._terms)
+        return [
+            term
+            for term in self._terms
+            if (matches(term.part) if term.part.data_source else not (term.part.otherwise and claimed))
+        ]
+
+    def _sum(self, sample: Sample, terms: Sequence[_Term], found: Sequence[Outcome], limit: int | None) -> Sample:
+        pairs = list(zip(terms, found, strict=True))
+        values = {term.title: it.value for term, it in pairs if it.value is not None}
+        errors = [f"the reward{self._which(term)} {it.error}" for term, it in pairs if it.error]
+        if not errors and not values:
+            errors.append("the reward returned None, so none applies")
+        reward = sum(term.part.weight * it.value for term, it in pairs if it.value is not None)
+        if self._config.overlong_buffer and limit is not None:
+            if not len(sample.tokens):
+                errors.append("the over-long penalty needs the response's tokens")
+            values[_OVERLONG] = self._penalty(len(sample.tokens), limit)
+            reward += values[_OVERLONG]
+        extras = {term.title: it.extras for term, it in pairs if it.extras}
+        details = msgspec.json.encode({"rewards": values} | ({"extras": extras} if extras else {})).decode()
+        return replace(sample, reward=None if errors else reward, error="; ".join(errors) or None, details=details)
+
+    def _penalty(self, length: int, limit: int) -> float:
+        """DAPO's: nothing until the buffer, then falling evenly to minus the factor at the limit."""
+        buffer = min(self._config.overlong_buffer, limit)
+        return min(0.0, -(length - (limit - buffer)) / buffer * self._config.overlong_factor)
+
+    def _which(self, term: _Term) -> str:
+        return f" {term.title}" if len(self._terms) > 1 else ""
 
 
 @asynccontextmanager
-async def reward_pool(config: RewardConfig) -> AsyncIterator[RewardPool]:
-    graders = [_Grader(config) for _ in range(config.processes)]
-    try:
-        yield RewardPool(graders, await graders[0].start())
-    finally:
-        for grader in graders:
-            grader.stop()
+async def reward_pool(config: RewardConfig, *, max_new_tokens: int | None = None) -> AsyncIterator[RewardPool]:
+    """`max_new_tokens` is the limit by which `rescore` works out the over-long penalty."""
+    key = "reward.parts" if config.parts else "reward.name"
+    parts = [replace(part, key=part.key or config.key) for part in config.parts or [Part(config.name)]]
+    urls = [_url(part, key, config) for part in parts]
+    local = [index for index, url in enumerate(urls) if not url]
+    functions = [(key, Function("reward", parts[n].name, parts[n].options, parts[n].key)) for n in local]
+    async with AsyncExitStack() as stack:
+        processes = await stack.enter_async_context(graders(functions, config.folder, config))
+        terms = []
+        for index, (title, part, url) in enumerate(zip(_titles(parts, config), parts, urls, strict=True)):
+            if url:
+                from rollbook.consumers.rewards.remote import remote  # its HTTP client is slow to import
+
+                service = await stack.enter_async_context(remote(url, part, config))
+                terms.append(_Term(title, part, service.run, needs_label=False))
+            else:
+                number = local.index(index)
+                run = partial(_in_process, processes, number)
+                terms.append(_Term(title, part, run, processes.traits[number].needs_label))
+        yield RewardPool(terms, config, max_new_tokens)
+
+
+async def _in_process(processes: Graders, function: int, group: Group, watch: Watch) -> list[Outcome]:
+    return await processes.run(function, group, group.samples, watch)
+
+
+def _url(part: Part, key: str, config: RewardConfig) -> str | None:
+    if part.name == "remote" and not config.url:
+        raise InputError('the reward "remote" needs config key reward.url')
+    url, key = (config.url, "reward.url") if part.name == "remote" else (part.name, key)
+    if not url or (part.name != "remote" and "://" not in url):
+        return None
+    checked_url(url, f"config key {key}")
+    return url
+
+
+def _titles(parts: Sequence[Part], config: RewardConfig) -> list[str]:
+    """The names that the parts are stored under. One that is taken gets a number."""
+    titles = [_OVERLONG] if config.overlong_buffer else []
+    for part in parts:
+        base = title = part.title or part.name
+        count = 1
+        while title in titles:
+            count += 1
+            title = f"{base}#{count}"
+        titles.append(title)
+    return titles[-len(parts) :]

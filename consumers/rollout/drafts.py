@@ -60,7 +60,7 @@ class Draft(Struct):
         self.finish_reason = piece.finish_reason or ("length" if len(self.tokens) == self.limit else None)
         return None
 
-    def sample(self, reward: float | None = None, text: str = "") -> Sample:
+    def sample(self, text: str = "") -> Sample:
         return Sample(
             self.index,
             self.seed,
@@ -69,7 +69,7 @@ class Draft(Struct):
             list(self.versions),
             [MaskSpan(True, len(self.tokens))] if self.tokens else [],
             self.finish_reason,
-            reward,
+            None,
             text,
             np.concatenate(self.experts) if self.experts else None,
         )

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollbook.consumers.engines.engine import Engine
-from rollbook.consumers.rewards.pool import RewardError, Scorer
+from rollbook.consumers.rewards.pool import Scorer
+from rollbook.consumers.rewards.selection import FilterError, Selector
 from rollbook.consumers.rollout.drafts import Draft, seed_of
 from rollbook.consumers.rollout.generation import Generator, OutageError, TaskError
 from rollbook.consumers.rollout.outbox import Outbox
@@ -35,6 +37,7 @@ class _Job(Struct, eq=False):
     drafts: list[Draft] = []
     saved: int = 0  # tokens
     progress: int = 0
+    waiting: str | None = None  # why its reward cannot be had just now
     task: asyncio.Task[None] | None = None
 
     def advance(self) -> None:
@@ -56,9 +59,11 @@ class Worker:
         engine: Engine,
         scorer: Scorer,
         decode: Callable[[list[int]], str],
+        selector: Selector | None = None,
     ) -> None:
         self._id = f"{reporter.report.role}/{secrets.token_hex(4)}"
         self._reporter, self._queue, self._store, self._scorer, self._decode = reporter, queue, store, scorer, decode
+        self._selector = selector
         self._config, self._seed = manifest.config.rollout, manifest.config.seed
         self._heartbeat_seconds = min(manifest.config.queue.lease_seconds, manifest.config.queue.progress_seconds) / 4
         self._generator = Generator(engine, self._config, manifest.model.stop_tokens, self._complain)
@@ -74,8 +79,9 @@ class Worker:
 
     async def _work(self, stop: asyncio.Event) -> None:
         self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._given_up: asyncio.Future[UnavailableError] = asyncio.get_running_loop().create_future()
         try:
-            await race(stop.wait(), self._lease(), self._save_often(), self._crash)
+            await race(stop.wait(), self._lease(), self._save_often(), self._crash, self._given_up)
         finally:
             jobs = list(self._jobs.values())
             tasks = [job.task for job in jobs if job.task]
@@ -84,6 +90,8 @@ class Worker:
             await asyncio.gather(*tasks, return_exceptions=True)
         await self._outbox.drain()
         await self._give_back(jobs, "its worker was stopped", failed=False)
+        if not self._given_up.cancelled():
+            raise self._given_up.result()
 
     async def _lease(self) -> None:
         self._reporter.say("waiting for the first weights")
@@ -137,21 +145,56 @@ class Worker:
         try:
             if self._outage:
                 raise OutageError(self._outage)
+            started = time.monotonic()
             await self._generator.finish(lease, job.drafts, job.advance)
-            texts = [self._decode(draft.tokens) for draft in job.drafts]
-            rewards = await self._scorer.score(lease.prompt, texts, [d.tokens for d in job.drafts], job.advance)
+            generated = time.monotonic()
+            group, filtered = await self._judge(job)
         except OutageError as error:
             self._outage = str(error)
             await self._give_back([job], f"the engine was down: {error}", failed=False)
-        except (TaskError, RewardError) as error:
+        except (TaskError, FilterError) as error:
             self._complain(f"task {lease.claim.task}: {error}")
             await self._give_back([job], str(error), failed=True)
+        except UnavailableError as error:
+            if not self._given_up.done():
+                self._given_up.set_result(error)
+            await asyncio.Future()  # `_work` cancels this job, and gives it back with the rest
         else:
-            samples = list(map(Draft.sample, job.drafts, rewards, texts))
+            group = replace(group, generate_seconds=generated - started, reward_seconds=time.monotonic() - generated)
             job.drafts = []
-            await self._outbox.send(lease.claim, job.group(samples))
-            if not self._outage:
-                self._reporter.say("generating")
+            await self._outbox.send(lease.claim, group, filtered)
+            self._carry_on(group)
+
+    async def _judge(self, job: _Job) -> tuple[Group, str | None]:
+        """The scored group, and why it is not to be trained on, if it is not."""
+        prompt = job.lease.prompt
+
+        def watch(outage: str | None) -> None:
+            job.advance()  # the wait for a service has a deadline of its own
+            if outage:
+                job.waiting = outage
+                self._reporter.say("waiting for the reward service", outage)
+
+        group = job.group([draft.sample(self._decode(draft.tokens)) for draft in job.drafts])
+        measured, filtered = prompt.evaluation is not None, None
+        try:
+            limit = None if measured else (prompt.sampling or self._config).max_new_tokens
+            group = await self._scorer.score(group, limit, watch)
+            if self._selector and not measured:
+                group, filtered = await self._selector.select(group, watch)
+        finally:
+            job.waiting = None
+        if all(sample.reward is None for sample in group.samples):
+            raise TaskError(f"no sample has a reward: {group.samples[0].error}")
+        return group, filtered
+
+    def _carry_on(self, group: Group) -> None:
+        """Report what is wrong now that this group is done, which may be nothing."""
+        failed = [sample.error for sample in group.samples if sample.error]
+        if failed:
+            logger.warning("task %s: %d of its samples have no reward: %s", group.task, len(failed), failed[0])
+        if not self._outage and not any(job.waiting for job in self._jobs.values()):
+            self._reporter.say("generating", f"a sample has no reward: {failed[0]}" if failed else None)
 
     async def _drafts(self, lease: Lease) -> list[Draft]:
         sampling = lease.prompt.sampling or self._config

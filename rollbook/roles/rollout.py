@@ -5,6 +5,7 @@ import asyncio
 from rollbook import connections
 from rollbook.consumers.models.source import load_tokenizer
 from rollbook.consumers.rewards.pool import reward_pool
+from rollbook.consumers.rewards.selection import selector
 from rollbook.consumers.rollout.worker import Worker
 from rollbook.daemon import Daemon
 from rollbook.infra.tasks import race
@@ -13,20 +14,25 @@ _ENGINE_START_SECONDS = 60.0
 
 
 def run(daemon: Daemon) -> None:
-    folder = daemon.folder
+    folder, config = daemon.folder, daemon.config
     tokenizer = load_tokenizer(folder.model)
 
     def decode(tokens: list[int]) -> str:
         return str(tokenizer.decode(tokens, skip_special_tokens=True))
 
     async def work(stop: asyncio.Event) -> None:
-        async with daemon.joined(stop.is_set) as (queue, reporter), reward_pool(daemon.config.reward) as scorer:
+        async with (
+            daemon.joined(stop.is_set) as (queue, reporter),
+            reward_pool(config.reward) as scorer,
+            selector(config.selection, config.reward) as chooser,
+        ):
             engines = connections.engines(folder, queue)
 
             async def roll_out() -> None:
                 reporter.say("waiting for an engine to start")
                 await race(stop.wait(), engines.joined.wait(), asyncio.sleep(_ENGINE_START_SECONDS))
-                await Worker(reporter, daemon.manifest, queue, folder.store, engines, scorer, decode).run(stop)
+                worker = Worker(reporter, daemon.manifest, queue, folder.store, engines, scorer, decode, chooser)
+                await worker.run(stop)
 
             await race(roll_out(), engines.run())
 

@@ -2,70 +2,15 @@
 
 import asyncio
 from collections import Counter
-from contextlib import asynccontextmanager
 
 import pytest
 
-from rollbook.consumers.rollout.worker import Worker
 from rollbook.infra.store import names
-from rollbook.pipeline import packs
-from rollbook.pipeline.coordinator import coordinate
-from rollbook.pipeline.reporter import Reporter
 from rollbook.schemas.errors import UnavailableError
-from rollbook.schemas.records import Cursor, Policy, Prompt, pack_tokens
-from tests.support.fakes import FakeEngine, FakeScorer, MemoryLog
-from tests.support.queues import fates, prompts, until, version
-from tests.support.runs import manifest, running
-
-
-class Rig:
-    def __init__(self, store):
-        self.store, self.log, self.engine, self.scorer = store, MemoryLog(), FakeEngine(), FakeScorer()
-
-    @asynccontextmanager
-    async def coordinator(self, tasks, **policy):
-        async with coordinate(self.log, self.store, Policy(**policy)) as self.queue:
-            await self.queue.join_trainer("t")
-            await self.queue.publish("t", version(0))
-            await self.queue.submit("s", 0, prompts(tasks))
-            yield self.queue
-
-    def worker(self, name="w", **rollout):
-        """Leaving the block kills it; setting `self.stop` stops it cleanly."""
-        settings = {f"rollout.{key}": value for key, value in ({"samples": 2, "max_new_tokens": 5} | rollout).items()}
-        self.reporter, self.stop = Reporter(name), asyncio.Event()
-        described = manifest(settings | {"queue.lease_seconds": 0.2})
-        worker = Worker(self.reporter, described, self.queue, self.store, self.engine, self.scorer, str)
-        return running(worker.run(self.stop))
-
-    async def reaches(self, **expected):
-        async def reached():
-            return expected.items() <= (await fates(self.queue)).items()
-
-        await until(reached)
-
-    async def groups(self):
-        return packs.read(self.store, (await self.queue.read(Cursor(), 1000)).groups)
-
-    def hang_at(self, position):
-        """Make the engine fall silent once a sample has that many tokens."""
-        hung = asyncio.Event()
-
-        async def hook(request, index, at):
-            if at == position and request.prompt != [0]:
-                hung.set()
-                await asyncio.Future()
-
-        self.engine.hook = hook
-        return hung
-
-    async def interrupt_at(self, position, **rollout):
-        hung = self.hang_at(position)
-        async with self.worker(**rollout) as task:
-            await hung.wait()
-            self.stop.set()
-            await task
-        self.engine.hook = None
+from rollbook.schemas.records import Cursor, Prompt, pack_tokens
+from tests.support.fakes import FakeEngine
+from tests.support.queues import fates, prompts, until
+from tests.support.workers import Rig
 
 
 @pytest.fixture
@@ -241,11 +186,12 @@ async def test_a_long_outage_ends_the_worker_with_every_task_pending(rig):
         assert await fates(queue) == {"pending": 4}
 
 
-async def test_a_reward_error_is_never_a_reward_and_its_tokens_are_kept(rig):
+async def test_a_group_with_no_reward_reaches_no_batch_and_its_tokens_are_kept(rig):
     rig.scorer.error = "the reward raised KeyError"
     async with rig.coordinator(1) as queue, rig.worker():
         await rig.reaches(dead=1)
-        assert ((await queue.status()).last_dead.reason, await rig.groups()) == (rig.scorer.error, [])
+        assert (await queue.status()).last_dead.reason == f"no sample has a reward: {rig.scorer.error}"
+        assert await rig.groups() == []
         rig.scorer.error = None
         await queue.retry()
         await rig.reaches(ready=1)

@@ -3,8 +3,9 @@
 import asyncio
 import random
 
+from msgspec.structs import replace
+
 from rollbook.consumers.engines.engine import Piece
-from rollbook.consumers.rewards.pool import RewardError
 from rollbook.schemas.errors import InputError
 
 
@@ -73,7 +74,7 @@ class FakeEngine:
 class FakeScorer:
     error = None
 
-    async def score(self, prompt, texts, tokens, alive):
-        if self.error:
-            raise RewardError(self.error)
-        return [float(sample[0] % 2) for sample in tokens]
+    async def score(self, group, limit, watch):
+        rewards = [None if self.error else float(sample.tokens[0] % 2) for sample in group.samples]
+        samples = [replace(s, reward=r, error=self.error) for s, r in zip(group.samples, rewards, strict=True)]
+        return replace(group, samples=samples)
