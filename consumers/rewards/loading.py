@@ -42,9 +42,12 @@ def load(function: Function, folder: str) -> Callable[..., Any]:
 
 @cache
 def _run_file(path: Path) -> ModuleType:
-    # A package's modules must not shadow libraries: verl's rewards stand beside a math_verify.py of their own.
-    sys.path.insert(len(sys.path) if path.with_name("__init__.py").exists() else 0, str(path.parent))
-    name = f"_rollbook_{len(sys.modules)}"  # its own could be that of a package which it imports
+    """The module gets the name that imports it, if that is free, so that a process which it spawns can find it."""
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    sys.path.insert(0, str(root))
+    sys.path.append(str(path.parent))  # last, since a package's modules may be named like libraries that they import
+    name = ".".join(path.relative_to(root).with_suffix("").parts)
+    name = f"_rollbook_{len(sys.modules)}" if name in sys.modules else name
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

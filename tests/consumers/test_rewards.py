@@ -17,7 +17,7 @@ from tests.support.rewards import details, pool_of, reward_config, scores
 
 PEERS = Path(os.environ.get("REWARD_PEERS", Path(sys.prefix, "peers")))
 USER_CODE = """
-import asyncio, os, pathlib, signal, time
+import asyncio, multiprocessing, os, pathlib, signal, time
 
 def everything(response, label, prompt, metadata, tokens):
     print("chatter")
@@ -31,6 +31,10 @@ def shortest(responses, label):
 
 def own_loop(response):
     return asyncio.run(asyncio.sleep(0, 5))
+
+def spawns(response):
+    with multiprocessing.get_context("spawn").Pool(1) as processes:
+        return processes.apply_async(own_loop, [response]).get(20)
 
 def verl(data_source, solution_str, ground_truth, extra_info=None, scale=1):
     return {"score": scale * (solution_str == ground_truth), "seen": [data_source, extra_info], "odd": range(2)}
@@ -116,6 +120,11 @@ async def test_a_function_may_take_keywords_or_the_group_or_be_made_from_options
             {"keywords": 1, "shortest": 10, "own_loop": 5, "Scaled": 3},
             {"keywords": 2, "shortest": 0, "own_loop": 5, "Scaled": 6},
         ]
+
+
+async def test_a_file_s_functions_can_be_sent_to_a_process_that_it_spawns(pool):
+    async with pool(name="mine.py:spawns") as scorer:
+        assert await scores(scorer, "") == [5]
 
 
 async def test_verl_s_signatures_work_and_their_extras_are_stored(pool):
@@ -257,11 +266,13 @@ async def test_the_rewards_of_trl_and_verl_run_unchanged(monkeypatch):
         (f"{verl}.gsm8k:compute_score", {"format_score": 0.1}, 1, 0.1),
         (f"{verl}.math_reward:compute_score", {}, 1, 0),
         (f"{verl}.math_dapo:compute_score", {}, 1, -1),
-        (f"{verl}.math_verify:compute_score", {}, 1, 0),
+        (f"{verl}.math_verify:compute_score", {"timeout": 300}, 1, 0),  # it imports verl again
         (f"{verl}.math_batch:compute_score_batched", {}, 1, 0),
     ]
     texts = ["<think>6 * 3</think>\n#### 18\nAnswer: \\boxed{18}", "#### 17\nAnswer: \\boxed{17}"]
-    async with pool_of(parts=[{"name": name, "options": options} for name, options, *_ in cases]) as scorer:
+    async with pool_of(
+        parts=[{"name": name, "options": options} for name, options, *_ in cases], timeout_seconds=300
+    ) as scorer:
         right, wrong = await details(scorer, *texts, label="18", data_source="openai/gsm8k")
     assert right["rewards"] == pytest.approx({name: reward for name, _, reward, _ in cases})
     assert wrong["rewards"] == pytest.approx({name: reward for name, _, _, reward in cases})
