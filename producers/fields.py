@@ -1,86 +1,197 @@
-"""Finds the prompt and the label in a row, under the names that public data sets use."""
+"""Finds the prompt, the label and the tools in a row, under the names that public data sets use."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
+from rollbook.producers.messages import ONLY_TEXT, Messages, conversation, with_system
+from rollbook.producers.rows import MAX_DEPTH, TOO_DEEP, parse_text
 from rollbook.schemas.config.prompts import PromptsConfig
 from rollbook.schemas.errors import InputError
 
-PROMPT_KEYS = ("prompt", "messages", "question", "problem", "input")
-LABEL_KEYS = ("label", "answer", "ground_truth", "reward_model.ground_truth", "solution")
-Messages = list[dict[str, Any]]
+_RESPONSES = "responses_create_params"
+PROMPT_KEYS = (
+    *("prompt", "messages", "conversations", f"{_RESPONSES}.input"),
+    *("question", "problem", "input", "instruction", "query"),
+)
+LABEL_KEYS = (
+    *("label", "reward_model.ground_truth", "reward_spec.ground_truth"),
+    *("answer", "ground_truth", "expected_answer", "solution", "target"),
+)
+_TOOL_KEYS = ("tools", f"{_RESPONSES}.tools")
+_MEDIA_KEYS = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios", "multi_modal_data")
+_MEDIA_TEXT = re.compile(r"^data:|\.(?:png|jpe?g|gif|webp|bmp|tiff?|mp4|wav|mp3)\b", re.IGNORECASE)
+_GSM8K = re.compile(r"(?:^|\s)####[ \t]*([^#\s][^\n]*)\Z")
+_CONTAINERS = (dict, list, tuple)
 
 
-class Fields(NamedTuple):
+class Fields(Struct, frozen=True):
     prompt: str | Messages
     label: Any
-    tools: Any
-    metadata: dict[str, Any]  # every other field
+    tools: list[Any] | None
+    metadata: dict[str, Any]  # every field but the prompt and one named `label`
+
+
+class _Key(NamedTuple):
+    name: str  # as it was asked for
+    column: str  # as the row spells it
+    inner: str  # the rest of a dotted path
+
+
+class _Layout(NamedTuple):
+    """Where rows with some set of columns may hold each thing. A file has few sets, so each is worked out once."""
+
+    prompt: list[_Key]
+    label: list[_Key]
+    tools: list[_Key]
+    media: list[_Key]
 
 
 def extract(row: Any, config: PromptsConfig) -> Fields:
+    if not isinstance(row, dict):
+        row = _as_object(row, config)
+    for value in row.values():
+        if isinstance(value, _CONTAINERS):
+            _check_depth(value)
+    layout = _layout(tuple(row), config.prompt_key, config.label_key)
+    key, prompt = _first(row, layout.prompt)
+    if key is None:
+        raise InputError(_absent(row, layout.prompt, "prompt", config.prompt_key or "prompt, messages or the like"))
+    if len(layout.prompt) > 1 and key.name == "input" and _find(row, "instruction"):
+        raise InputError("either instruction or input could be its prompt; set prompts.prompt_key")
+    if layout.media:
+        _check_media(row, layout.media, prompt)
+    metadata = _without(row, key)
+    label = _label(row, layout.label, config, metadata)
+    if key.name in ("messages", "conversations") and isinstance(prompt, str) and prompt.lstrip().startswith("["):
+        _check_depth(prompt := parse_text(prompt, key.name))
+    if isinstance(prompt, list):
+        prompt, reply = conversation(prompt)
+        label = reply if label is None else label
+    elif not isinstance(prompt, str) or prompt.isspace():
+        raise InputError(f"its {key.name} is {prompt!r:.40}, not text or a list of messages")
+    if key.column == _RESPONSES and isinstance(instructions := _find(row, f"{_RESPONSES}.instructions"), str):
+        prompt = with_system(prompt, instructions)
+    tools = None
+    if layout.tools:
+        tools, metadata = _tools(metadata, layout.tools)
+    return Fields(prompt if config.system is None else with_system(prompt, config.system), label, tools, metadata)
+
+
+def fold(name: object) -> str:
+    """Letter case does not matter in a name, nor spaces around it, nor whether a space, - or _ joins its words."""
+    return re.sub(r"[\s_-]+", "_", str(name).replace("\ufeff", "").strip().lower())
+
+
+def _as_object(row: Any, config: PromptsConfig) -> dict[str, Any]:
     if isinstance(row, str | list):
-        row = {config.prompt_key or "prompt": row}
+        return {config.prompt_key or "prompt": row}
     if not isinstance(row, Mapping):
         raise InputError(f"it is {row!r:.40}, not an object with a prompt")
-    prompt_key, prompt = _find(row, [config.prompt_key] if config.prompt_key else PROMPT_KEYS)
-    if prompt is None:
-        wanted = config.prompt_key or " or ".join(PROMPT_KEYS)
-        raise InputError(f"it has no field {wanted}; set prompts.prompt_key to one of {list(row)!r:.200}")
-    if not config.prompt_key and _fold(prompt_key) == "input" and _find(row, ["instruction"])[1]:
-        raise InputError("either instruction or input could be its prompt; set prompts.prompt_key")
-    label_key, label = _find(row, [config.label_key] if config.label_key else LABEL_KEYS)
-    if config.label_key and label is None:
-        raise InputError(f"it has no field {config.label_key}; set prompts.label_key to one of {list(row)!r:.200}")
-    if isinstance(prompt, list):
-        prompt, reply = _conversation(prompt)
-        label = reply if label is None else label
-    elif not isinstance(prompt, str) or not prompt.strip():
-        raise InputError(f"its {prompt_key} is {prompt!r:.40}, not text or a list of messages")
-    metadata = {key: value for key, value in row.items() if key not in (prompt_key, label_key)}
-    return Fields(_with_system(prompt, config.system), label, _find(row, ["tools"])[1] or None, metadata)
+    return dict(row)
 
 
-def _find(row: Mapping[str, Any], keys: Sequence[str]) -> tuple[str, Any]:
-    """The first of these fields that has a value. Letter case does not matter, and a dot goes into an object."""
-    names = {_fold(name): name for name in row}
+def _check_depth(value: Any) -> None:
+    """For a field, which is one level down in its row."""
+    level = [value]
+    for _ in range(MAX_DEPTH - 1):
+        inner = (item for it in level for item in (it.values() if isinstance(it, dict) else it))
+        if not (level := list({id(item): item for item in inner if isinstance(item, _CONTAINERS)}.values())):
+            return
+    raise InputError(TOO_DEEP)
+
+
+@lru_cache(64)
+def _layout(columns: tuple[str, ...], prompt_key: str | None, label_key: str | None) -> _Layout:
+    wanted = [prompt_key] if prompt_key else PROMPT_KEYS, [label_key] if label_key else LABEL_KEYS
+    return _Layout(*(_keys(columns, names) for names in (*wanted, _TOOL_KEYS, _MEDIA_KEYS)))
+
+
+def _keys(columns: Iterable[str], names: Sequence[str]) -> list[_Key]:
+    spelt = {fold(column): column for column in columns} | {column: column for column in columns}
+    keys = []
+    for name in names:
+        for outer, inner in ((name, ""), name.partition(".")[::2]):
+            if (column := spelt.get(outer, spelt.get(fold(outer)))) is not None:
+                keys.append(_Key(name, column, inner))
+                break
+    return keys
+
+
+def _first(row: dict[str, Any], keys: list[_Key]) -> tuple[_Key | None, Any]:
+    """The first of these fields that has a value."""
     for key in keys:
-        name = key if key in row else names.get(_fold(key))
-        if name is not None and row[name] is not None:
-            return name, row[name]
-        outer, _, inner = key.partition(".")
-        nested = row[names[_fold(outer)]] if inner and _fold(outer) in names else None
-        if isinstance(nested, Mapping) and (value := _find(nested, [inner])[1]) is not None:
+        value = _find(row[key.column], key.inner) if key.inner else row[key.column]
+        if value is not None and value != "":
             return key, value
-    return "", None
+    return None, None
 
 
-def _fold(name: object) -> str:
-    return str(name).strip().lower()
+def _find(value: Any, path: str) -> Any:
+    """A dot goes into an object, into one given as JSON text, or by a number into a list."""
+    if isinstance(value, str) and value.startswith("{"):
+        value = parse_text(value, f"field that holds {path}")
+    if isinstance(value, dict):
+        if (found := value.get(path)) is not None and found != "":
+            return found
+        return _first(value, _keys(value, [path]))[1]
+    index, _, inner = path.partition(".")
+    if isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", index) and -len(value) <= int(index) < len(value):
+        return _find(value[int(index)], inner) if inner else value[int(index)]
+    return None
 
 
-def _conversation(items: list[Any]) -> tuple[Messages, Any]:
-    """The messages to answer and, where the row ends with one, the reply that it gives."""
-    messages = [{_fold(key): value for key, value in item.items()} for item in items if isinstance(item, Mapping)]
-    if len(messages) < len(items) or not all(isinstance(m.get("role"), str) for m in messages):
-        raise InputError(
-            "its prompt is a list, but not of messages that each have a role; JSONL has one row on each line"
-        )
-    if not all("content" in message or "tool_calls" in message for message in messages):
-        raise InputError("one of its messages has no content")
-    messages = [message | {"role": _fold(message["role"])} for message in messages]
-    reply = messages.pop().get("content") if messages and messages[-1]["role"] == "assistant" else None
-    if not messages:
-        raise InputError("it has no message to answer")
-    return messages, reply
+def _absent(row: dict[str, Any], keys: list[_Key], what: str, wanted: str) -> str:
+    if keys and not keys[0].inner:
+        return f"its {keys[0].column} is empty"
+    return f"it has no field {wanted}; set prompts.{what}_key to one of {list(row)!r:.200}"
 
 
-def _with_system(prompt: str | Messages, system: str | None) -> str | Messages:
-    if system is None:
-        return prompt
-    messages = as_messages(prompt)
-    return messages if messages[0]["role"] == "system" else [{"role": "system", "content": system}, *messages]
+def _without(row: dict[str, Any], key: _Key) -> dict[str, Any]:
+    rest = row.copy()
+    if not key.inner:
+        del rest[key.column]
+    elif isinstance(nested := row[key.column], dict) and key.inner in nested:
+        rest[key.column] = {name: value for name, value in nested.items() if name != key.inner}
+    return rest
 
 
-def as_messages(prompt: str | Messages) -> Messages:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+def _label(row: dict[str, Any], keys: list[_Key], config: PromptsConfig, metadata: dict[str, Any]) -> Any:
+    """A column of another name stays in the metadata as it is, where a reward may ask for it by that name."""
+    key, label = _first(row, keys)
+    if key is None:
+        if config.label_key:
+            raise InputError(_absent(row, keys, "label", config.label_key))
+    elif key.name == "label":
+        metadata.pop(key.column, None)
+    elif isinstance(label, str) and "####" in label and key.name.endswith(("answer", "solution")):
+        final = _GSM8K.search(label.rstrip().rpartition("\n")[2])
+        return final[1] if final else label
+    return label
+
+
+def _tools(metadata: dict[str, Any], keys: list[_Key]) -> tuple[list[Any] | None, dict[str, Any]]:
+    """Wherever they were found, they are stored as the list `tools`."""
+    key, tools = _first(metadata, [key for key in keys if key.column in metadata])
+    if key is None:
+        return None, metadata
+    if isinstance(tools, str):
+        tools = parse_text(tools, "tools") or []
+    if isinstance(tools, list):
+        _check_depth(tools := [parse_text(tool, "tool") if isinstance(tool, str) else tool for tool in tools])
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise InputError(f"its tools are {tools!r:.40}, not a list of objects")
+    return tools or None, _without(metadata, key) | {"tools": tools}
+
+
+def _check_media(row: dict[str, Any], keys: list[_Key], prompt: Any) -> None:
+    """Other text is let through, since `image` also names the container of a coding task."""
+    for key in keys:
+        value = row[key.column]
+        if isinstance(value, str):
+            value = value and (_MEDIA_TEXT.search(value) or f"<{key.name.removesuffix('s')}>" in str(prompt))
+        if value:
+            raise InputError(f"it has {key.column}, {ONLY_TEXT}")

@@ -1,157 +1,134 @@
-"""Rows of a JSONL or Parquet file, in a seeded order, with no more than one window of the file in memory.
-
-The file is cut into blocks. An epoch shuffles the blocks, reads them a window at a time, and shuffles each window.
-"""
+"""One prompt file of any format, recognised by its first bytes and its name."""
 
 import codecs
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from io import BufferedReader
-from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import msgspec
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import xxhash
 
-from rollbook.schemas.errors import InputError, describe
+from rollbook.producers import rows
+from rollbook.producers.fields import PROMPT_KEYS
+from rollbook.producers.formats import document, jsonl, streams
+from rollbook.producers.rows import Block, Part, Row, bad_block, parse_line
+from rollbook.schemas.errors import InputError
 
-BLOCK_BYTES = 1 << 20
-WINDOW_BYTES = 64 << 20
-MAX_LINE_BYTES = 16 << 20
+__all__ = ["PromptFile", "Row", "fingerprint", "format_suffix", "in_order", "parse_line"]
 
-
-class Row(NamedTuple):
-    origin: str
-    read: Callable[[], Any]  # parsing waits until the row's turn, and raises `InputError`
-
-
-class Place(NamedTuple):
-    """Where to go on from."""
-
-    epoch: int = 0
-    window: int = 0
-    row: int = 0
-
-
-class _Block(NamedTuple):
-    size: int
-    rows: Callable[[], list[Row]]
-
-
-def fingerprint(path: Path) -> str:
-    with _open(path) as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-
-
-def _open(path: Path) -> BufferedReader:
-    if not path.is_file():
-        raise InputError(f"there is no prompt file {path}; give one as prompts.path")
-    return path.open("rb")
+HASHED_BYTES = 64 << 20
+_SAMPLE_BYTES = 64 << 10
+_TAKEN_ROWS = 1024
+_FOREIGN = {
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "it is UTF-16 text; save the file as UTF-8",
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "it is a spreadsheet or a zip archive; save its rows as CSV in UTF-8",
+    (b"BZh91AY", b"\xfd7zXZ\0"): "it is compressed with bzip2 or xz; use gzip or zstd",
+    (b"ARROW1", b"\xff\xff\xff\xff"): "it is an Arrow file; save it as Parquet",
+    (b"\x89PNG", b"\xff\xd8\xff", b"GIF8"): "it is an image, and only text prompts are supported",
+    (b"version https://git-lfs",): "it is a Git LFS pointer; fetch the file itself with `git lfs pull`",
+}
 
 
 class PromptFile:
-    def __init__(self, path: Path) -> None:
-        with _open(path) as file:
-            parquet = file.read(4) == b"PAR1"
-        self._blocks = list(_parquet_blocks(path) if parquet else _jsonl_blocks(path))
+    """Opening one reads only its beginning, or a Parquet file's footer.
+
+    `name` is what its rows' origins call it. With `by_offset`, those of plain JSONL give a byte in place of a line.
+    """
+
+    def __init__(self, path: Path, prompt_key: str | None = None, name: str = "", by_offset: bool = False) -> None:
+        if not path.is_file():
+            raise InputError(f"there is no prompt file {path}; give one as prompts.path")
+        self.name = name or path.name
+        self.notices: list[str] = []
+        try:
+            self._parts = self._open(path, [prompt_key] if prompt_key else PROMPT_KEYS, by_offset)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    def parts(self) -> list[Part]:
+        return [partial(self._accounted, part) for part in self._parts]
 
     def in_order(self) -> Iterator[Row]:
-        for block in self._blocks:
-            yield from block.rows()
+        return in_order(self.parts())
 
-    def rows(self, start: Place, *, seed: int | None, epochs: int | None) -> Iterator[tuple[Row, Place]]:
-        """Each row from `start` on, with the place after it. Without a seed they come in the file's order."""
-        for epoch in count(start.epoch) if epochs is None else range(start.epoch, epochs):
-            for number, window in enumerate(_windows(_shuffled(self._blocks, seed, epoch))):
-                if (epoch, number) >= start[:2]:
-                    rows = _shuffled([row for block in window for row in block.rows()], seed, epoch, number + 1)
-                    for index in range(start.row if (epoch, number) == start[:2] else 0, len(rows)):
-                        yield rows[index], Place(epoch, number, index + 1)
+    def check_whole(self) -> None:
+        """Raise `InputError` if it cannot be read to its end."""
+        try:
+            for part in self._parts:
+                for _ in part():
+                    pass
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from None
 
+    def _accounted(self, part: Part) -> Iterator[Block]:
+        begun = False
+        try:
+            for block in part():
+                yield block
+                begun = True
+        except InputError as error:
+            yield bad_block(self.name, f"the rest of the file cannot be read: {error}" if begun else str(error))
 
-def _shuffled(items: Sequence[Any], seed: int | None, *salt: int) -> Sequence[Any]:
-    if seed is None:
-        return items
-    # NumPy promises that RandomState's stream never changes, and a stored cursor depends on that.
-    return [items[index] for index in np.random.RandomState([seed, *salt]).permutation(len(items)).tolist()]
+    def _open(self, path: Path, keys: Sequence[str], by_offset: bool) -> list[Part]:
+        with streams.opened(path) as file:
+            head = file.read(_SAMPLE_BYTES)
+        for marks, cause in _FOREIGN.items():
+            if head.startswith(marks):
+                raise InputError(cause)
+        suffix, text = format_suffix(path), head.removeprefix(codecs.BOM_UTF8).lstrip()
+        if head.startswith(b"PAR1"):
+            from rollbook.producers.formats import parquet  # Polars is slow to import
 
+            return parquet.parts(path, self.name)
+        if b"\0" in head[:4]:
+            raise InputError(rows.NOT_UTF8)
+        if not text and len(head) < _SAMPLE_BYTES:
+            return []
+        if suffix in (".csv", ".tsv", ".tab", ".txt") and not text.startswith((b'{"', b"[{")):
+            from rollbook.producers.formats import table  # as are Arrow's kernels
 
-def _windows(blocks: Sequence[_Block]) -> Iterator[list[_Block]]:
-    window: list[_Block] = []
-    size = 0
-    for block in blocks:
-        window.append(block)
-        size += block.size
-        if size >= WINDOW_BYTES:
-            yield window
-            window, size = [], 0
-    if window:
-        yield window
-
-
-def _jsonl_blocks(path: Path) -> Iterator[_Block]:
-    offset, line = 0, 1
-    with path.open("rb") as file:
-        while data := file.read(BLOCK_BYTES) + (rest := file.readline(MAX_LINE_BYTES)):
-            first, line = line, line + len(data.splitlines())
-            if len(rest) == MAX_LINE_BYTES:
-                raise InputError(f"{path.name}:{line - 1} is longer than {MAX_LINE_BYTES >> 20} MiB")
-            yield _Block(len(data), partial(_jsonl_rows, path, offset, len(data), first))
-            offset += len(data)
-
-
-def _jsonl_rows(path: Path, offset: int, size: int, first: int) -> list[Row]:
-    with path.open("rb") as file:
-        file.seek(offset)
-        lines = (line.removeprefix(codecs.BOM_UTF8) for line in file.read(size).splitlines())
-    name = path.name
-    return [
-        Row(f"{name}:{number}", partial(parse_line, line)) for number, line in enumerate(lines, first) if line.strip()
-    ]
+            header = table.find_header(path, keys)
+            if header.titles:
+                self.notices.append(f"{self.name}: line {header.line} is the header, and what is above it is left out")
+            return [partial(table.blocks, path, self.name, header)]
+        if text.partition(b"\n")[0].strip() == b"[" or (suffix == ".json" and not _has_lines(path)):
+            return [partial(document.blocks, path, self.name, keys)]
+        newline = b"\r" if b"\r" in head[:-1] and b"\n" not in head else b"\n"
+        if newline == b"\r" or streams.is_compressed(path):
+            return [partial(jsonl.stream, path, self.name, newline)]
+        return jsonl.Lines(path, self.name, by_offset).parts()
 
 
-def parse_line(line: bytes) -> Any:
-    try:
-        return msgspec.json.decode(line.decode())
-    except UnicodeDecodeError:
-        raise InputError("it is not UTF-8 text; save the file as UTF-8") from None
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InputError(f"it is not a whole JSON value on one line, as JSONL needs ({error})") from None
+def format_suffix(path: Path) -> str:
+    return (Path(path.stem) if path.suffix.lower() in streams.SUFFIXES else path).suffix.lower()
 
 
-def _parquet_blocks(path: Path) -> Iterator[_Block]:
-    try:
-        metadata = pq.read_metadata(path)
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path} cannot be read as Parquet: {describe(error)}") from None
-    first = 1
-    for index in range(metadata.num_row_groups):
-        group = metadata.row_group(index)
-        yield _Block(group.total_byte_size, partial(_parquet_rows, path, metadata, index, first))
-        first += group.num_rows
+def _has_lines(path: Path) -> bool:
+    """Whether a whole JSON value on the first line is followed by more, as in the JSONL that is often named .json."""
+    with streams.opened(path) as file:
+        lines = (line for line in iter(partial(file.readline, rows.MAX_ROW_BYTES), b"") if line.strip())
+        try:
+            parse_line(next(lines, b"").removeprefix(codecs.BOM_UTF8))
+        except InputError:
+            return False
+        return any(lines)
 
 
-def _parquet_rows(path: Path, metadata: pq.FileMetaData, index: int, first: int) -> list[Row]:
-    try:
-        with pq.ParquetFile(path, metadata=metadata) as file:
-            table = file.read_row_group(index)
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path} cannot be read from row {first} on: {describe(error)}") from None
-    name = path.name
-    return [Row(f"{name}:{first + row}", partial(_convert, table, row)) for row in range(len(table))]
+def in_order(parts: Iterable[Part]) -> Iterator[Row]:
+    for part in parts:
+        for block in part():
+            total, take = block.load()
+            for start in range(0, total, _TAKEN_ROWS):
+                yield from take(range(start, min(total, start + _TAKEN_ROWS)))
 
 
-def _convert(table: pa.Table, row: int) -> Any:
-    return _without_nulls(table.slice(row, 1).to_pylist()[0])
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each struct every field that any row has. The padding must not reach a chat template."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def fingerprint(paths: Sequence[Path]) -> str:
+    """Of all the files' bytes or, past `HASHED_BYTES` in all, of their sizes and that many bytes, evenly spread."""
+    sizes = [path.stat().st_size for path in paths]
+    hash, total = xxhash.xxh3_128(repr(sizes).encode()), sum(sizes)
+    stride = max(_SAMPLE_BYTES, total * _SAMPLE_BYTES // HASHED_BYTES)
+    for path, size in zip(paths, sizes, strict=True):
+        with path.open("rb", buffering=0) as file:
+            for offset in (*range(0, size, stride), max(0, size - _SAMPLE_BYTES)):
+                file.seek(offset)
+                hash.update(file.read(_SAMPLE_BYTES))
+    return hash.hexdigest()

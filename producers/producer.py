@@ -1,15 +1,16 @@
 """Feeds prompts to the queue. A source's cursor is committed with its prompts, so none is skipped or repeated."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import msgspec
 import xxhash
 
 from rollbook.pipeline.queue import Queue
-from rollbook.producers.files import Place, PromptFile, Row
 from rollbook.producers.intake import Intake
+from rollbook.producers.mixing import mix
+from rollbook.producers.sources import PromptSource
 from rollbook.schemas.config.prompts import PromptsConfig
 from rollbook.schemas.errors import InputError, UnavailableError
 from rollbook.schemas.records import Prompt, task_id
@@ -19,17 +20,17 @@ _POLL_SECONDS = 5.0
 _REQUEST_BYTES = 4 << 20
 
 
-async def produce(queue: Queue, file: PromptFile, intake: Intake, config: PromptsConfig, seed: int) -> None:
-    """Submit the file's rows as fast as the run can use them, until cancelled."""
-    source = await queue.source(FILE_SOURCE)
-    start = msgspec.json.decode(source.cursor, type=Place) if source.cursor else Place()
-    prompts = _prompts(file.rows(start, seed=seed if config.shuffle else None, epochs=config.epochs), intake)
-    count = source.count
+async def produce(
+    queue: Queue, sources: Sequence[PromptSource], intake: Intake, config: PromptsConfig, seed: int
+) -> None:
+    """Submit the rows of `prompts.path` as fast as the run can use them, until cancelled."""
+    known = await queue.source(FILE_SOURCE)
+    prompts = mix(sources, intake, known.cursor, seed if config.shuffle else None, config.epochs)
+    count = known.count
     while True:
         wanted = await queue.demand(wait=_POLL_SECONDS)
         taken = await asyncio.to_thread(list, islice(prompts, wanted))
-        cursors = [(prompt, msgspec.json.encode(place).decode()) for prompt, place in taken]
-        count = await hand_in(queue, FILE_SOURCE, count, cursors)
+        count = await hand_in(queue, FILE_SOURCE, count, taken)
         if len(taken) < wanted:
             break
     while True:  # said again and again, since a restarted coordinator has forgotten it
@@ -47,13 +48,6 @@ async def hand_in(queue: Queue, source: str, count: int, prompts: Sequence[tuple
             pass
         count += len(chosen)
     return count
-
-
-def _prompts(rows: Iterable[tuple[Row, Place]], intake: Intake) -> Iterator[tuple[Prompt, Place]]:
-    for row, place in rows:
-        prompt = intake.prompt(row)
-        if not prompt.refused or place.epoch == 0:  # a bad row is accounted for once
-            yield prompt, place
 
 
 async def submit(queue: Queue, source: str, prompts: Sequence[Prompt], wait: float) -> list[str]:

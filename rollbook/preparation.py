@@ -1,5 +1,6 @@
 """Checks a config against its inputs and its run before anything is started, and creates or updates the run."""
 
+import logging
 import secrets
 import tempfile
 from collections.abc import Iterator
@@ -18,12 +19,15 @@ from rollbook.infra.sqlite_log import SqliteLog
 from rollbook.infra.store import names
 from rollbook.pipeline import snapshots, topics
 from rollbook.pipeline.folder import MODEL, RunFolder
-from rollbook.producers.files import PromptFile, fingerprint
+from rollbook.producers import sources
 from rollbook.producers.intake import Intake
+from rollbook.producers.survey import look_over
 from rollbook.schemas.config import FIXED_KEYS, Config
-from rollbook.schemas.errors import InputError
+from rollbook.schemas.errors import InputError, printable
 from rollbook.schemas.manifest import FORMAT, Manifest
 from rollbook.schemas.records import Prompt
+
+logger = logging.getLogger(__name__)
 
 
 class Plan(NamedTuple):
@@ -49,15 +53,21 @@ def plan(folder: RunFolder, config: Config) -> Iterator[Plan]:
         return
     if not folder.is_vacant():
         raise InputError(f"{folder.location} is neither a run nor an empty folder; choose another with --run")
-    file = PromptFile(Path(config.prompts.path)) if config.prompts.path and not config.prompts.follow else None
-    needs_label, prefix = _needs_label(config), topics.prefix_for(folder, config.kafka)
+    prompts = sources.open_sources(config.prompts) if _has_fixed_prompts(config) else []
+    notices = [it for one in prompts for it in (*one.notices, *look_over(one.in_order(), one.name, config.prompts))]
+    labelled, prefix = needs_label(config), topics.prefix_for(folder, config.kafka)
     with tempfile.TemporaryDirectory(prefix="rollbook-") as scratch:
         facts = source.adopt(source.locate(config.model), Path(scratch))
-        manifest = Manifest(FORMAT, secrets.token_hex(8), config, facts, _prompts_hash(config), needs_label, prefix)
+        manifest = Manifest(FORMAT, secrets.token_hex(8), config, facts, prompts_hash(config), labelled, prefix)
         if prefix:
             topics.ensure(manifest, create=False)
         intake = Intake(source.load_tokenizer(Path(scratch)), manifest)
-        yield Plan(manifest, Path(scratch), intake.try_out(file.in_order(), str(config.prompts.path)) if file else [])
+        first = [prompt for one in prompts for prompt in intake.try_out(one.in_order(), one.name)]
+        if refused := [prompt.refused for prompt in first if prompt.refused]:
+            notices.append(f"{len(refused)} of the first {len(first)} rows cannot be used. {refused[0]}")
+        for notice in notices + intake.notices:
+            logger.warning("notice: %s", printable(notice))
+        yield Plan(manifest, Path(scratch), first)
 
 
 def carry_out(folder: RunFolder, plan: Plan) -> None:
@@ -93,8 +103,11 @@ def _revise(folder: RunFolder, config: Config) -> Manifest:
             raise refuse(key, f"it was {before[key]!r} and is now {now[key]!r}")
     if bool(config.kafka.brokers) != bool(manifest.topics):
         raise refuse("kafka.brokers", f"its journal is on {'Kafka' if manifest.topics else 'SQLite'}")
-    if _prompts_hash(config) != manifest.prompts_hash:
-        raise refuse("prompts.path", f"{config.prompts.path} does not hold the prompts that the run began with")
+    if prompts_hash(config) != manifest.prompts_hash:
+        raise refuse(
+            "prompts.path",
+            f"{', '.join(config.prompts.paths()) or 'it'} does not hold the prompts that the run began with",
+        )
     model, local = manifest.model, Path(config.model).is_absolute()
     if local and Path(config.model).is_dir():
         if source.fingerprint(Path(config.model)) != model.hash:
@@ -109,14 +122,18 @@ def _revise(folder: RunFolder, config: Config) -> Manifest:
     step = state.ledger.step
     if config.train.steps < step:
         raise refuse("train.steps", f"it is {config.train.steps} and the run has reached step {step}")
-    return replace(manifest, config=config, model=model, needs_label=_needs_label(config))
+    return replace(manifest, config=config, model=model, needs_label=needs_label(config))
 
 
-def _prompts_hash(config: Config) -> str | None:
-    return fingerprint(Path(config.prompts.path)) if config.prompts.path and not config.prompts.follow else None
+def prompts_hash(config: Config) -> str | None:
+    return sources.fingerprint(config.prompts) if _has_fixed_prompts(config) else None
 
 
-def _needs_label(config: Config) -> bool:
+def _has_fixed_prompts(config: Config) -> bool:
+    return bool(config.prompts.path) and not config.prompts.follow
+
+
+def needs_label(config: Config) -> bool:
     """Loading the reward also shows that it can be loaded."""
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(reward_pool(config.reward)) as pool:
         return pool.needs_label

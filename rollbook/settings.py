@@ -1,5 +1,6 @@
 """Reads settings from a TOML file and from the command line. A path is relative to where it was written."""
 
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
@@ -11,6 +12,8 @@ from rollbook.schemas.config import flatten
 from rollbook.schemas.errors import InputError
 
 _MAX_BYTES = 1 << 20
+_LIST = re.compile(r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]")
+_ITEM = re.compile(r""""[^"]*"|'[^']*'|[^,\s](?:[^,]*[^,\s])?""")
 _OTHER_PATHS = ("kafka.ca_file", "kafka.cert_file", "kafka.key_file", "charts.tensorboard")
 
 
@@ -45,11 +48,31 @@ def anchored(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
     settings = {key: fspath(value) if isinstance(value, PathLike) else value for key, value in flatten(table)}
     if isinstance(name := settings.get("reward.name"), str) and {":", "."} & set(name):
         settings.setdefault("reward.folder", ".")
-    for key in ("prompts.path", "reward.folder", "sglang.mirrors", "model", *_OTHER_PATHS):
+    for key in ("reward.folder", "sglang.mirrors", "model", *_OTHER_PATHS):
         if isinstance(value := settings.get(key), str) and value:
             path = base / Path(value).expanduser()
             if key != "model" or path.is_dir() or value.startswith((".", "~")):  # or else it is a name on the hub
                 settings[key] = str(path.resolve())
+    if paths := settings.get("prompts.path"):
+        settings["prompts.path"] = _prompt_paths(paths, base)
     if isinstance(python := settings.get("sglang.python"), str) and "/" in python:
         settings["sglang.python"] = abspath(base / Path(python).expanduser())  # noqa: PTH100  # its link must stay one
     return settings
+
+
+def _prompt_paths(value: Any, base: Path) -> Any:
+    """One path or a list, which a command line gives as `[a, b]`."""
+    if isinstance(value, str) and _LIST.fullmatch(value):
+        value = [item.strip("\"'") for item in _ITEM.findall(value[1:-1])]
+    if isinstance(value, list | tuple):
+        return [_prompt_path(item, base) for item in value]
+    return _prompt_path(value, base)
+
+
+def _prompt_path(value: Any, base: Path) -> Any:
+    if not isinstance(value, str | PathLike) or not value:
+        return value
+    if "://" in fspath(value):
+        raise InputError("config key prompts.path names files on this machine, not a URL; download them first")
+    path = base / Path(value).expanduser()
+    return str(path.parent.resolve() / path.name)  # a link keeps its own name, whose suffix tells the format

@@ -1,39 +1,117 @@
-"""The command that shows a prompt file as it will be read."""
+"""The command that shows prompt files as they will be read."""
 
+import sys
+from io import TextIOWrapper
+from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
 from rollbook.cli.options import AsJson, Assignments, as_json_text
-from rollbook.schemas.errors import InputError, printable
+from rollbook.schemas.errors import InputError, describe, printable
+
+if TYPE_CHECKING:
+    from rollbook.producers.intake import Intake
+    from rollbook.producers.rows import Row
+    from rollbook.producers.survey import Survey
+    from rollbook.schemas.config import Config
 
 app = typer.Typer()
+_NO_MODEL = "-"
 
 
 @app.command()
 def prompts(
-    file: Annotated[Path, Argument(help="JSONL or Parquet.", show_default=False)],
+    files: Annotated[
+        list[str],
+        Argument(metavar="FILE...", help="Files, folders or globs, each with or without @[a:b]; or one CONFIG.toml."),
+    ],
+    model: Annotated[str | None, Option(help="Also show what this model is given, and count its tokens.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Read only this many rows of each source.")] = None,
+    metadata: Annotated[bool, Option("--metadata", help="Also show each row's origin and other fields.")] = False,
     as_json: AsJson = False,
     assignments: Assignments = None,
 ) -> None:
-    """Show a file's prompts and labels as they will be read."""
+    """Show prompts and labels as they will be read. Bad rows and notices go to standard error."""
+    from rollbook.producers.sources import open_sources
+    from rollbook.producers.survey import Survey
+
+    config, survey = _configure(files, model, assignments or []), Survey()
+    sources = open_sources(config.prompts)
+    intake = None if config.model == _NO_MODEL else _intake(config)
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    for source in sources:
+        before = survey.rows
+        for row in islice(source.in_order(), limit):
+            try:
+                shown = _shown(row, config, intake, survey, metadata)
+            except InputError as error:
+                print(printable(survey.refuse(row, error)), file=sys.stderr)
+            else:
+                print(as_json_text(shown) if as_json else printable(_plain(row.origin, shown)))
+        if survey.rows == before:
+            raise InputError(f"{source.name} has no rows")
+    notices = [notice for source in sources for notice in source.notices] + survey.notices()
+    for notice in notices + (intake.notices if intake else []):
+        print(f"notice: {printable(notice)}", file=sys.stderr)
+    if survey.bad:
+        raise InputError(f"{survey.bad} of {survey.rows} rows cannot be used. {survey.first_bad}")
+
+
+def _configure(files: list[str], model: str | None, assignments: list[str]) -> "Config":
     from rollbook import settings
-    from rollbook.producers.fields import extract
-    from rollbook.producers.files import PromptFile
     from rollbook.schemas.config import parse_config
 
-    config = parse_config({"model": "none"} | settings.from_assignments(assignments or [])).prompts
-    rows, errors = 0, []
-    for row in PromptFile(file).in_order():
-        rows += 1
-        try:
-            prompt, label, *_ = extract(row.read(), config)
-        except InputError as error:
-            errors.append(f"{row.origin}: {error}")
-        else:
-            plain = f"{row.origin}  {as_json_text(prompt)}  label {as_json_text(label)}"
-            print(as_json_text({"prompt": prompt, "label": label}) if as_json else printable(plain))
-    if errors or not rows:
-        raise InputError(f"{len(errors)} of {rows} rows cannot be used. {errors[0]}" if rows else f"{file} has no rows")
+    given = settings.from_assignments(assignments) | ({"model": model} if model else {})
+    if len(files) == 1 and files[0].endswith(".toml"):
+        base = settings.from_file(Path(files[0]))
+    else:
+        base = settings.anchored({"prompts.path": files}, Path.cwd())
+    config = parse_config({"model": _NO_MODEL} | base | settings.anchored(given, Path.cwd()))
+    if not config.prompts.path:
+        raise InputError("config key prompts.path is not set, so there is nothing to show")
+    return config
+
+
+def _intake(config: "Config") -> "Intake":
+    """With the model's tokenizer and config alone, so that no weights are fetched."""
+    from transformers import AutoConfig
+
+    from rollbook.consumers.models.source import load_tokenizer
+    from rollbook.producers.intake import Intake
+    from rollbook.schemas.manifest import FORMAT, Manifest, ModelFacts
+
+    if Path(config.model).is_absolute() and not Path(config.model).is_dir():
+        raise InputError(f"config key model: there is no folder {config.model}")
+    try:
+        text = AutoConfig.from_pretrained(config.model, trust_remote_code=False).get_text_config()
+        tokenizer = load_tokenizer(Path(config.model))
+    except (OSError, ValueError) as error:
+        raise InputError(f"config key model: {config.model} cannot be loaded: {describe(error)}") from None
+    context = max(0, getattr(text, "max_position_embeddings", None) or 0) or None
+    facts = ModelFacts(config.model, "", text.vocab_size, context, [])
+    return Intake(tokenizer, Manifest(FORMAT, "", config, facts, None, needs_label=False))
+
+
+def _shown(row: "Row", config: "Config", intake: "Intake | None", survey: "Survey", metadata: bool) -> dict[str, Any]:
+    from rollbook.producers.fields import extract
+    from rollbook.producers.intake import stored
+
+    fields = extract(row.read(), config.prompts)
+    stored(fields)
+    shown: dict[str, Any] = {"prompt": fields.prompt, "label": fields.label}
+    if fields.tools:
+        shown["tools"] = fields.tools
+    if intake:
+        text, tokens = intake.render(fields)
+        shown |= {"rendered": text, "tokens": len(tokens)}
+    survey.add(row, fields)
+    return shown | {"origin": row.origin, "metadata": fields.metadata} if metadata else shown
+
+
+def _plain(origin: str, shown: dict[str, Any]) -> str:
+    rest = (f"{key} {as_json_text(value)}" for key, value in shown.items() if key not in ("prompt", "origin"))
+    return "  ".join([origin, as_json_text(shown["prompt"]), *rest])

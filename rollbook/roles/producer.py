@@ -8,29 +8,29 @@ from typing import Any
 from rollbook.consumers.models.source import load_tokenizer
 from rollbook.daemon import Daemon
 from rollbook.infra.tasks import race
-from rollbook.producers import following, producer
-from rollbook.producers.files import PromptFile, fingerprint
+from rollbook.producers import following, producer, sources
 from rollbook.producers.intake import Intake
 from rollbook.schemas.errors import InputError
 
 
 def run(daemon: Daemon) -> None:
     folder, manifest, config = daemon.folder, daemon.manifest, daemon.config
-    path = Path(config.prompts.path) if config.prompts.path else None
+    path = ", ".join(config.prompts.paths())
     if not path and not manifest.topics:
         raise InputError("config key prompts.path is not set, so there is nothing to produce")
-    if path and not config.prompts.follow and fingerprint(path) != manifest.prompts_hash:
+    if path and not config.prompts.follow and sources.fingerprint(config.prompts) != manifest.prompts_hash:
         raise InputError(f"config key prompts.path: {path} has changed since the run began")
     intake = Intake(load_tokenizer(folder.model), manifest)
 
     async def work(stop: asyncio.Event) -> None:
         async with daemon.joined(stop.is_set) as (queue, reporter):
             jobs: list[Awaitable[Any]] = []
-            reporter.say("reading " + " and ".join(filter(None, [config.prompts.path, manifest.topics and "Kafka"])))
+            reporter.say("reading " + " and ".join(filter(None, [path, manifest.topics and "Kafka"])))
             if path and config.prompts.follow:
-                jobs.append(following.follow(queue, path, intake, reporter))
+                jobs.append(following.follow(queue, Path(path), intake, reporter, config.prompts.prompt_key))
             elif path:
-                jobs.append(producer.produce(queue, PromptFile(path), intake, config.prompts, config.seed))
+                opened = await asyncio.to_thread(sources.open_sources, config.prompts)
+                jobs.append(producer.produce(queue, opened, intake, config.prompts, config.seed))
             if manifest.topics:
                 from rollbook.consumers.relay import relay
                 from rollbook.producers.topic import take_in

@@ -1,91 +1,206 @@
+import csv
+import gzip
+import io
 import json
-from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zstandard
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from rollbook.producers import files
-from rollbook.producers.files import Place, PromptFile
+from rollbook.producers import files, rows
+from rollbook.producers.files import PromptFile, fingerprint
+from rollbook.producers.formats import table
 from rollbook.schemas.errors import InputError
-from tests.support.runs import write_jsonl
 
-ROWS = [{"prompt": f"row {number}"} for number in range(200)]
-
-
-@pytest.fixture(params=["jsonl", "parquet"])
-def file(request, tmp_path, monkeypatch):
-    """Many blocks and several windows."""
-    monkeypatch.setattr(files, "BLOCK_BYTES", 100)
-    monkeypatch.setattr(files, "WINDOW_BYTES", 1000)
-    if request.param == "jsonl":
-        return PromptFile(write_jsonl(tmp_path / "p", ROWS))
-    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "p", row_group_size=7)
-    return PromptFile(tmp_path / "p")
+ROWS = [
+    {"question": 'Say "hi", then; stop', "answer": "007"},
+    {"question": "two\nlines é\u2028", "answer": "NA"},
+    {"question": "3 at 1.5?", "answer": "4.50"},
+    {"question": "true?", "answer": "null"},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-def numbers(rows):
-    return [int(row.read()["prompt"][4:]) for row, _ in rows]
+def table_of(delimiter=",", header="question{}answer\n"):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(map(dict.values, ROWS))
+    return header.format(delimiter) + text.getvalue()
 
 
-def test_without_a_seed_rows_come_in_order_with_their_origins(file):
-    rows = [(row.origin, row.read()) for row, _ in file.rows(Place(), seed=None, epochs=1)]
-    assert rows == [(f"p:{number}", row) for number, row in enumerate(ROWS, 1)]
+def parquet_of(values, **options):
+    pq.write_table(pa.Table.from_pylist(values), data := io.BytesIO(), **options)
+    return data.getvalue()
 
 
-def test_each_epoch_has_every_row_in_an_order_that_the_seed_decides(file):
-    order = numbers(file.rows(Place(), seed=1, epochs=2))
-    assert sorted(order[:200]) == sorted(order[200:]) == list(range(200))
-    assert order[:200] != order[200:]
-    assert max(order[:30]) > 100
-    assert numbers(file.rows(Place(), seed=1, epochs=2)) == order != numbers(file.rows(Place(), seed=2, epochs=2))
+def outcomes(path, data, **options):
+    """Each row's place, with its value or the cause of its refusal."""
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    found = []
+    for row in PromptFile(path, **options).in_order():
+        try:
+            found.append((row.place(), row.read()))
+        except InputError as error:
+            found.append((row.place(), str(error)))
+    return found
 
 
-def test_reading_goes_on_from_any_place(file):
-    rows = list(islice(file.rows(Place(), seed=1, epochs=None), 450))
-    for index in [*range(0, 400, 13), 199, 200]:
-        assert numbers(islice(file.rows(rows[index][1], seed=1, epochs=None), 5)) == numbers(
-            rows[index + 1 : index + 6]
-        )
+FORMS = {
+    "p.jsonl": LINES,
+    "no-suffix": LINES,
+    "lines.json": LINES,
+    "windows.jsonl": "\ufeff" + LINES.replace("\n", "\r\n \r\n"),
+    "mac.jsonl": LINES.replace("\n", "\r"),
+    "p.jsonl.gz": gzip.compress(LINES.encode()),
+    "frames.jsonl.zst": zstandard.compress(LINES.encode()[:50]) + zstandard.compress(LINES.encode()[50:]),
+    "p.json": json.dumps(ROWS),
+    "list.jsonl": json.dumps(ROWS, indent=1),
+    "wrapped.json.gz": gzip.compress(json.dumps({"version": 1, "data": ROWS}, indent=1).encode("utf-8-sig")),
+    "p[1].parquet": parquet_of(ROWS, row_group_size=3),
+    "p.csv": table_of(),
+    "p.csv.gz": gzip.compress(table_of().encode()),
+    "p.tsv": table_of("\t"),
+    "excel.CSV": "\ufeff"
+    + table_of(";", "sep=;\nQuestion\n;\n question {}answer;;\n\n").replace("\n", "\r\n")
+    + ";\r\n",
+    "titled.csv": table_of(",", "Exported,1 May,by me\nquestion{}answer\n"),
+}
 
 
-def test_the_first_row_needs_only_one_window(file, monkeypatch):
-    made, row = [], files.Row
-    monkeypatch.setattr(files, "Row", lambda *given: made.append(1) or row(*given))
-    next(file.rows(Place(), seed=1, epochs=1))
-    assert len(made) < 100
+@pytest.mark.parametrize("block", [7, 1 << 18])
+@pytest.mark.parametrize("name", FORMS)
+def test_every_format_and_way_of_saving_gives_the_same_rows_as_typed(tmp_path, monkeypatch, name, block):
+    monkeypatch.setattr(rows, "BLOCK_BYTES", block)
+    assert [value for _, value in outcomes(tmp_path / name, FORMS[name])] == ROWS
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-def test_a_file_as_an_editor_saves_it_reads_like_a_clean_one(tmp_path, ending):
-    rows = [{"prompt": "é\u2028\x85"}, {"prompt": "b"}]
-    lines = [json.dumps(rows[0], ensure_ascii=False), "", "  ", " " + json.dumps(rows[1])]
-    (tmp_path / "p").write_bytes(ending.join(lines).encode("utf-8-sig"))
-    assert [(row.origin, row.read()) for row in PromptFile(tmp_path / "p").in_order()] == [
-        ("p:1", rows[0]),
-        ("p:4", rows[1]),
+def test_a_title_that_is_left_out_is_noticed(tmp_path):
+    assert [place for place, _ in outcomes(tmp_path / "t.csv", FORMS["titled.csv"])] == [
+        f"t.csv:{n}" for n in (3, 4, 6, 7)
     ]
+    assert PromptFile(tmp_path / "t.csv").notices == ["t.csv: line 2 is the header, and what is above it is left out"]
 
 
-def test_parquet_s_null_padding_is_removed(tmp_path):
-    rows = [{"tools": [{"a": 1}, {"b": "x"}]}]
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "p")
-    assert [row.read() for row in PromptFile(tmp_path / "p").in_order()] == rows
+def test_a_chosen_prompt_key_finds_the_header(tmp_path):
+    found = outcomes(tmp_path / "p.csv", "My set,v2\ntext, kind\nhi, question\n", prompt_key="text")
+    assert found == [("p.csv:3", {"text": "hi", "kind": "question"})]
+
+
+def test_a_cell_may_hold_messages_or_metadata_as_json(tmp_path):
+    data = 'prompt,metadata\n"[{""role"":""user""}]","{""a"":1}"\n[1],\n"[{\'role\': \'user\'}]",\n'
+    first, second, third = (value for _, value in outcomes(tmp_path / "p.csv", data))
+    assert (first, second) == (
+        {"prompt": [{"role": "user"}], "metadata": {"a": 1}},
+        {"prompt": "[1]", "metadata": None},
+    )
+    assert "not valid JSON" in third
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(
+        st.sampled_from(['{"a":1}', '{"a":"é"}', '{"b":2}', "", " ", "oops", '{"a":1} {"a":2}', '"' + "x" * 40 + '"'])
+    ),
+    st.sampled_from(["", "\n"]),
+    st.integers(1, 80),
+    st.sampled_from(["lines", "offsets", "gzip"]),
+)
+def test_wherever_jsonl_is_cut_into_blocks_each_line_is_read_once_at_its_number(tmp_path, lines, end, block, way):
+    expected = []
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            expected.append((f"p:{number}", None if line == "oops" or "} {" in line else json.loads(line)))
+    data = ("\n".join(lines) + end).encode()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rows, "BLOCK_BYTES", block)
+        found = outcomes(tmp_path / "p", gzip.compress(data) if way == "gzip" else data, by_offset=way == "offsets")
+    assert [(place, None if "whole JSON" in str(value) else value) for place, value in found] == expected
+
+
+@settings(max_examples=200)
+@given(st.lists(st.sampled_from(["a,b\n", '"a\n,""",é\n', 'a,""\n', "\n", ",", '"', "x", " "])), st.integers(1, 60))
+def test_the_quick_reader_of_csv_agrees_with_the_strict_one_wherever_blocks_are_cut(tmp_path, pieces, block):
+    data = "prompt,label\n" + "".join(pieces)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(table, "_in_place", lambda *_: False)
+        expected = outcomes(tmp_path / "p.csv", data)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rows, "BLOCK_BYTES", block)
+        assert outcomes(tmp_path / "p.csv", data) == expected
 
 
 @pytest.mark.parametrize(
-    ("data", "message"),
+    ("name", "line", "cause"),
     [
-        (b"PAR1 and then rubbish", "cannot be read as Parquet"),
-        (b"x" * 3_000_000, "p:1 is longer than 1 MiB"),
-        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
-        (b'{"prompt": "cut', "not a whole JSON value"),
-        (b"[" * 100_000, "not a whole JSON value"),
+        ("p", b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        ("p", b'{"prompt": "cut', "not a whole JSON value"),
+        ("p", b"[" * 50_000, "nested more than 64 deep"),
+        ("p", b'"' + b"x" * 700_000 + b'"', "larger than"),
+        ("p.gz", b'"' + b"x" * 700_000 + b'"', "larger than"),
+        ("p.csv", b"caf\xe9,1", "not UTF-8"),
+        ("p.csv", b"one, two,3", "it has 3 cells and the header names 2"),
+        ("p.csv", b"one", "it has 1 cells"),
+        ("p.csv", b'"Hi" he said,1', "a quote is out of place"),
+        ("p.csv", b"prompt,label", "repeats the header"),
+        ("p.csv", b"x" * 700_000 + b",1", "larger than"),
     ],
-    ids=range(5),
+    ids=range(11),
 )
-def test_what_cannot_be_read_names_the_cause(tmp_path, monkeypatch, data, message):
-    monkeypatch.setattr(files, "MAX_LINE_BYTES", 1 << 20)
-    (tmp_path / "p").write_bytes(data)
-    with pytest.raises(InputError, match=message):
-        next(PromptFile(tmp_path / "p").in_order()).read()
+def test_a_bad_line_costs_only_itself_and_names_its_place_and_cause(tmp_path, monkeypatch, name, line, cause):
+    monkeypatch.setattr(rows, "MAX_ROW_BYTES", 100_000)
+    monkeypatch.setattr(rows, "BLOCK_BYTES", 10_000)
+    good = b'{"prompt": "a", "label": "1"}'
+    data = b"\n".join([b"prompt,label", b"a,1", line, b"a,1"] if name == "p.csv" else [b"", good, line, good])
+    before, (place, refusal), after = outcomes(tmp_path / name, gzip.compress(data) if name == "p.gz" else data)
+    assert [before, after] == [(f"{name}:{number}", json.loads(good)) for number in (2, 4)]
+    assert place == f"{name}:3"
+    assert cause in refusal
+
+
+def test_a_quote_that_is_never_closed_names_the_lines_that_it_swallows(tmp_path):
+    [(place, cause)] = outcomes(tmp_path / "p.csv", 'prompt,label\n"open,1\nb,2\nc,3\n')
+    assert (place, cause[:28]) == ("p.csv:2", "lines 2 to 4 cannot be read:")
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress], ids=["gzip", "zstd"])
+def test_a_compressed_file_that_is_cut_short_ends_with_a_bad_row(tmp_path, compress):
+    data = compress("".join(f'"row {number * 7919 % 100_003} {"x" * 200}"\n' for number in range(5000)).encode())
+    *whole, (_, cause) = outcomes(tmp_path / "p", data[:-20])
+    assert len(whole) > 1000
+    assert cause.startswith("the rest of the file cannot be read: it is damaged or cut short")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("p", b"PAR1 and then rubbish", "cannot be read as Parquet"),
+        ("p.csv", "prompt\nhi".encode("utf-16"), "UTF-16"),
+        ("p.jsonl", '"hi"'.encode("utf-16-le"), "not UTF-8"),
+        ("p.xlsx", b"PK\x03\x04", "save its rows as CSV"),
+        ("p.csv", b"prompt,Label,label\n", "2 columns named 'label'"),
+        ("p.json", b'[\n{"prompt": "a"},\n]', "line 3"),
+        ("p.json", b'{"train": [], "test": []}', "could be its list of rows"),
+        ("p.gz", b"\x1f\x8b\x08", "damaged or cut short"),
+    ],
+    ids=range(8),
+)
+def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, name, data, cause):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(InputError, match=cause):
+        next(PromptFile(tmp_path / name).in_order()).read()
+
+
+def test_parquet_s_null_padding_is_removed(tmp_path):
+    values = [{"tools": [{"a": 1}, {"b": "x"}], "label": 1.5}, {"tools": [], "label": float("nan")}]
+    assert outcomes(tmp_path / "p", parquet_of(values)) == [("p:1", values[0]), ("p:2", {"tools": [], "label": None})]
+
+
+def test_the_fingerprint_covers_every_byte_of_small_files_and_samples_large_ones(tmp_path, monkeypatch):
+    def after_change(offset):
+        (tmp_path / "p").write_bytes(b"a" * offset + b"b" + b"a" * (999_999 - offset))
+        return fingerprint([tmp_path / "p"])
+
+    assert len({after_change(offset) for offset in (0, 100_000, 200_000, 999_999)}) == 4
+    monkeypatch.setattr(files, "HASHED_BYTES", 200_000)
+    assert after_change(100_000) == after_change(200_000) != after_change(0) != after_change(999_999)

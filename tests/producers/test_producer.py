@@ -4,9 +4,9 @@ from collections import Counter
 import pytest
 
 from rollbook.pipeline.coordinator import coordinate
-from rollbook.producers.files import PromptFile
 from rollbook.producers.intake import Intake
 from rollbook.producers.producer import produce, submit
+from rollbook.producers.sources import open_sources
 from rollbook.schemas.errors import InputError, UnavailableError
 from rollbook.schemas.records import Cursor, Policy
 from tests.support.fakes import MemoryLog
@@ -16,8 +16,9 @@ from tests.support.runs import manifest, running, write_jsonl
 
 
 def producer(queue, path, epochs=None):
-    described = manifest({"prompts.epochs": epochs})
-    return running(produce(queue, PromptFile(path), Intake(make_tokenizer(), described), described.config.prompts, 0))
+    described = manifest({"prompts.path": str(path), "prompts.epochs": epochs})
+    config = described.config.prompts
+    return running(produce(queue, open_sources(config), Intake(make_tokenizer(), described), config, 0))
 
 
 async def train(queue, cursor, steps, origins):
@@ -63,6 +64,15 @@ async def test_a_bad_row_is_dead_once_and_the_batches_stay_full(store):
         await train(queue, Cursor(), 4, {})
         assert await fates(queue) == {"trained": 8, "dead": 1}
         assert (await queue.status()).last_dead.reason.startswith("p:2: it has no field")
+
+
+async def test_copies_of_a_prompt_with_a_repeating_index_are_each_a_task(store):
+    rows = [{"prompt": f"q{n % 3}", "extra_info": {"index": n % 3}} for n in range(30)]
+    path, origins = write_jsonl(store.root / "p", rows), {}
+    async with coordinate(MemoryLog(), store, Policy(groups=5, steps=9)) as queue, producer(queue, path, epochs=1):
+        await train(queue, Cursor(), 9, origins)
+        assert await fates(queue) == {"trained": 30}
+    assert sorted(origins.values()) == sorted(f"p:{n}" for n in range(1, 31))
 
 
 async def test_the_producer_keeps_only_a_little_ahead(store):
