@@ -11,7 +11,7 @@ from rollbook.schemas.errors import InputError
 
 MAX_ROW_BYTES = 16 << 20
 MAX_DEPTH = 64
-BLOCK_BYTES = 256 << 10
+BLOCK_BYTES = 1 << 20
 TOO_LARGE = f"it is larger than {MAX_ROW_BYTES >> 20} MiB"
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 NOT_UTF8 = "it is not UTF-8 text; save the file as UTF-8"
@@ -37,7 +37,6 @@ class Rows(NamedTuple):
 class Block(NamedTuple):
     size: int  # about the bytes that it holds
     load: Callable[[], Rows]
-    threaded: bool = False  # whether loading it lets other threads run
 
 
 Part = Callable[[], Iterator[Block]]  # blocks that can only be reached one after another

@@ -75,10 +75,8 @@ def _order(total: int, seed: int | None, *salt: int) -> np.ndarray:
 
 
 def load(blocks: Sequence[Block]) -> list[Rows]:
-    if all(block.threaded for block in blocks):
-        with ThreadPoolExecutor(_THREADS) as pool:
-            return list(pool.map(lambda block: block.load(), blocks))
-    return [block.load() for block in blocks]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(lambda block: block.load(), blocks))
 
 
 def _mixed(blocks: Sequence[Block], skip: int, seed: int | None, *salt: int) -> Iterator[Row]:

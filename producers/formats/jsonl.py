@@ -1,6 +1,7 @@
 """JSONL. A plain file is entered at any byte, so nothing is read before it is needed."""
 
 import codecs
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -25,6 +26,7 @@ class Lines:
         self._path, self._name, self._by_offset = path, name, by_offset
         self._size, self._step = path.stat().st_size, rows.BLOCK_BYTES
         self._ends = [0]  # how many line ends precede each block, as far as they have been counted
+        self._counting = threading.Lock()
 
     def parts(self) -> list[Part]:
         return [partial(self._part, start) for start in range(0, self._size, self._step)]
@@ -58,7 +60,7 @@ class Lines:
 
     def _line_at(self, offset: int) -> int:
         block, within = divmod(offset, self._step)
-        with self._path.open("rb") as file:
+        with self._counting, self._path.open("rb") as file:
             file.seek(min(block, len(self._ends) - 1) * self._step)
             while len(self._ends) <= block:
                 found = np.count_nonzero(np.frombuffer(file.read(self._step), np.uint8) == ord("\n"))

@@ -13,7 +13,7 @@ from rollbook.producers import rows
 from rollbook.producers.rows import Block, Part, Row, Rows, refuse
 from rollbook.schemas.errors import InputError, describe
 
-_BLOCKS_IN_ONE = 32  # each read has the footer to parse and pages to pass over, so a block is larger than one of text
+_BLOCKS_IN_ONE = 8  # each read has the footer to parse and pages to pass over, so a block is larger than one of text
 _CELL_BYTES = 16  # what a cell takes in memory, however well it is encoded
 _FAILURES = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError, OverflowError)
 
@@ -37,7 +37,7 @@ def parts(path: Path, name: str) -> list[Part]:
 
 
 def _part(size: int, path: Path, name: str, start: int, count: int) -> Iterator[Block]:
-    yield Block(size, partial(_load, path, name, start, count), threaded=True)
+    yield Block(size, partial(_load, path, name, start, count))
 
 
 def _load(path: Path, name: str, start: int, count: int) -> Rows:

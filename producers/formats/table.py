@@ -82,7 +82,7 @@ def blocks(path: Path, name: str, header: Header) -> Iterator[Block]:
                 quotes = _positions(data, _QUOTE)
             if not header.spaced and len(data) <= rows.MAX_ROW_BYTES and _in_place(data, quotes, header.delimiter):
                 ends = _positions(data, _NEWLINE)
-                yield Block(len(data), partial(table.quickly, data, first, ends, quotes), threaded=True)
+                yield Block(len(data), partial(table.quickly, data, first, ends, quotes))
                 first += len(ends)
             else:
                 found, after = table.strictly(data, first, lines)

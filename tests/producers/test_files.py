@@ -165,7 +165,7 @@ def test_a_quote_that_is_never_closed_names_the_lines_that_it_swallows(tmp_path)
 
 @pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress], ids=["gzip", "zstd"])
 def test_a_compressed_file_that_is_cut_short_ends_with_a_bad_row(tmp_path, compress):
-    data = compress("".join(f'"row {number * 7919 % 100_003} {"x" * 200}"\n' for number in range(5000)).encode())
+    data = compress("".join(f'"row {number * 7919 % 100_003} {"x" * 200}"\n' for number in range(12_000)).encode())
     *whole, (_, cause) = outcomes(tmp_path / "p", data[:-20])
     assert len(whole) > 1000
     assert cause.startswith("the rest of the file cannot be read: it is damaged or cut short")
