@@ -86,11 +86,11 @@ class PromptFile:
         if suffix in (".csv", ".tsv", ".tab", ".txt") and not text.startswith((b'{"', b"[{")):
             from rollbook.producers.formats import table  # as are Arrow's kernels
 
-            header = table.find_header(path, keys)
+            header = table.find_header(path, keys, "," if suffix == ".csv" else "\t")
             if header.titles:
                 self.notices.append(f"{self.name}: line {header.line} is the header, and what is above it is left out")
             return [partial(table.blocks, path, self.name, header)]
-        if text.partition(b"\n")[0].strip() == b"[" or (suffix == ".json" and not _has_lines(path)):
+        if text.partition(b"\n")[0].strip() in (b"[", b"{", b"[{") or (suffix == ".json" and not _has_lines(path)):
             return [partial(document.blocks, path, self.name, keys)]
         newline = b"\r" if b"\r" in head[:-1] and b"\n" not in head else b"\n"
         if newline == b"\r" or streams.is_compressed(path):

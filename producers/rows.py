@@ -65,7 +65,8 @@ def parse_line(line: bytes) -> Any:
     except RecursionError:
         raise InputError(TOO_DEEP) from None
     except msgspec.DecodeError as error:
-        raise InputError(f"it is not a whole JSON value on one line, as JSONL needs ({error})") from None
+        cure = "; write null for NaN" if b": NaN" in line or b":NaN" in line else ""
+        raise InputError(f"it is not a whole JSON value on one line, as JSONL needs ({error}){cure}") from None
 
 
 def parse_text(text: str, what: str) -> Any:

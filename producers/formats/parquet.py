@@ -1,6 +1,6 @@
 """Parquet. A block is a range of rows, so that even one huge row group is read a piece at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollbook.producers import rows
-from rollbook.producers.rows import Block, Part, Row, Rows, refuse
+from rollbook.producers.rows import Block, Part, Row, Rows, parse_text, refuse
 from rollbook.schemas.errors import InputError, describe
 
 _BLOCKS_IN_ONE = 8  # each read has the footer to parse and pages to pass over, so a block is larger than one of text
@@ -20,9 +20,10 @@ _FAILURES = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, V
 
 def parts(path: Path, name: str) -> list[Part]:
     try:
-        metadata = pq.read_metadata(path)
+        metadata, schema = pq.read_metadata(path), pq.read_schema(path)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"it cannot be read as Parquet: {describe(error)}") from None
+    typed = {field.name: field.type for field in schema if "arrow.json" in str(field.type)}
     limit, found = _BLOCKS_IN_ONE * rows.BLOCK_BYTES, list[Part]()
     start = end = size = 0
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
@@ -31,42 +32,55 @@ def parts(path: Path, name: str) -> list[Part]:
         for piece in range(1, pieces + 1):
             end, size = first + group.num_rows * piece // pieces, size + whole // pieces
             if end > start and (size >= limit // 2 or end == metadata.num_rows):
-                found.append(partial(_part, size, path, name, start, end - start))
+                found.append(partial(_part, size, partial(_load, path, name, typed, start, end - start)))
                 start, size = end, 0
     return found
 
 
-def _part(size: int, path: Path, name: str, start: int, count: int) -> Iterator[Block]:
-    yield Block(size, partial(_load, path, name, start, count))
+def _part(size: int, load: Callable[[], Rows]) -> Iterator[Block]:
+    yield Block(size, load)
 
 
-def _load(path: Path, name: str, start: int, count: int) -> Rows:
+def _load(path: Path, name: str, typed: dict[str, pa.DataType], start: int, count: int) -> Rows:
     try:
         frame = pl.scan_parquet(path, glob=False, hive_partitioning=False).slice(start, count).collect()
     except _FAILURES as error:
         cause = f"its part of the file cannot be read as Parquet: {describe(error)}"
         return rows.numbered(name, range(start + 1, start + count + 1), [cause] * count, refuse)
-    plain = all(kind.is_integer() or kind in (pl.String, pl.Boolean) for kind in frame.dtypes)
+    if pl.Float32 in frame.dtypes:  # so that 1.1 does not become 1.100000023841858
+        frame = frame.with_columns(pl.col(pl.Float32).cast(pl.String).cast(pl.Float64))
+    plain = not typed and all(kind.is_integer() or kind in (pl.String, pl.Boolean) for kind in frame.dtypes)
+    convert = dict if plain else partial(_row, typed)
 
     def take(some: Sequence[int]) -> list[Row]:
         try:
-            reads = [partial(dict if plain else _unpadded, row) for row in frame[list(some)].to_dicts()]
+            reads = [partial(convert, row) for row in frame[list(some)].to_dicts()]
         except _FAILURES:
-            reads = [partial(_alone, frame, i) for i in some]
+            reads = [partial(_alone, typed, frame, i) for i in some]
         return [Row(f"{name}:{start + i + 1}", read) for i, read in zip(some, reads, strict=True)]
 
     return Rows(len(frame), take)
 
 
-def _alone(frame: pl.DataFrame, index: int) -> dict[str, Any]:
+def _alone(typed: dict[str, pa.DataType], frame: pl.DataFrame, index: int) -> dict[str, Any]:
     try:
-        return _unpadded(frame.row(index, named=True))
+        return _row(typed, frame.row(index, named=True))
     except _FAILURES as error:
         raise InputError(f"it holds a value that Python cannot: {describe(error)}") from None
 
 
-def _unpadded(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: _without_nulls(value) for key, value in row.items()}
+def _row(typed: dict[str, pa.DataType], row: dict[str, Any]) -> dict[str, Any]:
+    row = {key: _without_nulls(value) for key, value in row.items()}
+    return row | {key: _decoded(row[key], kind, key) for key, kind in typed.items()}
+
+
+def _decoded(value: Any, kind: pa.DataType, column: str) -> Any:
+    """With the text of Parquet's own JSON type parsed, at any depth."""
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        return parse_text(value, column)
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _decoded(item, kind.field(key).type, column) for key, item in value.items()}
+    return [_decoded(item, kind.value_type, column) for item in value] if isinstance(value, list) else value
 
 
 def _without_nulls(value: Any) -> Any:

@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from rollbook.producers import rows
-from rollbook.producers.fields import fold
+from rollbook.producers.fields import LABEL_KEYS, fold
 from rollbook.producers.formats import streams
 from rollbook.producers.rows import Block, Row, Rows, numbered, parse_text
 from rollbook.schemas.errors import InputError
@@ -43,18 +43,17 @@ class Header(NamedTuple):
     titles: int  # lines above it that are not blank
 
 
-def find_header(path: Path, prompt_keys: Sequence[str]) -> Header:
-    """The first of the widest rows that name a prompt's column or, if none does, of all rows near the top."""
+def find_header(path: Path, prompt_keys: Sequence[str], usual: str) -> Header:
+    """The first row near the top to name a prompt's column, and best a label's too. One cell alone may be a title."""
     with _opened(path) as file:
         top = [line[:_HEADER_CHARACTERS] for line in islice(_lines(file), _HEADER_LINES)]
     wanted = {fold(name) for key in prompt_keys for name in (key, key.partition(".")[0])}
     found = []
     for number, line in enumerate(top, 1):
-        for delimiter in _DELIMITERS:
+        for delimiter in usual + _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             names = {fold(cell) for cell in cells} - {""}
-            named = bool(names & wanted)
-            rank = (named, len(names) if named else min(len(names), 2), -number, len(cells))
+            rank = (bool(names & wanted), bool(names & set(LABEL_KEYS)), len(names) > 1, -number, len(cells))
             titles = sum(bool(above.strip(f'{delimiter}" \t\n')) for above in top[: number - 1])
             found.append((rank, Header(number, delimiter, cells, f"{delimiter} " in line, titles)))
     header = max(found, key=lambda it: it[0])[1]

@@ -181,9 +181,10 @@ def test_a_compressed_file_that_is_cut_short_ends_with_a_bad_row(tmp_path, compr
         ("p.csv", b"prompt,Label,label\n", "2 columns named 'label'"),
         ("p.json", b'[\n{"prompt": "a"},\n]', "line 3"),
         ("p.json", b'{"train": [], "test": []}', "could be its list of rows"),
+        ("p.jsonl", b'{\n"a": [\n"b"\n]\n}\n{\n}', "line 6"),
         ("p.gz", b"\x1f\x8b\x08", "damaged or cut short"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, name, data, cause):
     (tmp_path / name).write_bytes(data)
@@ -194,6 +195,18 @@ def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, name, data, cause)
 def test_parquet_s_null_padding_is_removed(tmp_path):
     values = [{"tools": [{"a": 1}, {"b": "x"}], "label": 1.5}, {"tools": [], "label": float("nan")}]
     assert outcomes(tmp_path / "p", parquet_of(values)) == [("p:1", values[0]), ("p:2", {"tools": [], "label": None})]
+
+
+def test_parquet_s_json_type_is_parsed_and_a_float32_keeps_its_digits(tmp_path):
+    tools = pa.ListArray.from_arrays([0, 1], pa.array(['{"default": null}'], pa.json_()))
+    pq.write_table(pa.table({"tools": tools, "label": pa.array([1.1], pa.float32())}), data := io.BytesIO())
+    assert outcomes(tmp_path / "p", data.getvalue()) == [("p:1", {"tools": [{"default": None}], "label": 1.1})]
+
+
+def test_a_row_of_data_is_not_taken_for_the_header(tmp_path):
+    found = outcomes(tmp_path / "p.csv", "question,answer\nWhat, then, is the, question,1\nb,2\n")
+    assert found[1] == ("p.csv:3", {"question": "b", "answer": "2"})
+    assert outcomes(tmp_path / "p.tsv", "prompt\nhi, there\n") == [("p.tsv:2", {"prompt": "hi, there"})]
 
 
 def test_the_fingerprint_covers_every_byte_of_small_files_and_samples_large_ones(tmp_path, monkeypatch):
