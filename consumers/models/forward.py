@@ -83,18 +83,18 @@ def score(
         ids, mask = pad([[*p, *r[:-1]] for p, r in zip(prompts, responses, strict=True)], model.device)
         starts = torch.tensor([len(prompt) - 1 for prompt in prompts], device=model.device)
         wanted = mask & (torch.arange(mask.shape[1], device=model.device) >= starts[:, None])
-        return _pick(
+        return pick(
             model(input_ids=ids, attention_mask=mask, use_cache=False).logits[wanted], targets[real], temperature
         )
     prefix = run_prompts(model, prompts)
     scores = torch.zeros(real.shape, device=model.device)
-    scores[:, 0] = _pick(prefix.logits, targets[:, 0], temperature)
+    scores[:, 0] = pick(prefix.logits, targets[:, 0], temperature)
     if real.shape[1] > 1:
         later = real[:, 1:].contiguous()
         logits = run(model, prefix.cache, targets[:, :-1], torch.cat([prefix.mask, later], 1), later)
-        scores[:, 1:][later] = _pick(logits.flatten(0, -2), targets[:, 1:][later], temperature)
+        scores[:, 1:][later] = pick(logits.flatten(0, -2), targets[:, 1:][later], temperature)
     return scores[real]
 
 
-def _pick(logits: torch.Tensor, tokens: torch.Tensor, temperature: float) -> torch.Tensor:
+def pick(logits: torch.Tensor, tokens: torch.Tensor, temperature: float) -> torch.Tensor:
     return logprobs(logits, temperature).gather(1, tokens[:, None])[:, 0]

@@ -16,17 +16,17 @@ if TYPE_CHECKING:
 _SUFFIXES = (".json", ".safetensors", ".txt", ".jinja", ".model")
 
 
-def locate(name: str) -> Path:
+def locate(name: str, key: str = "model") -> Path:
     """The model's folder. A name on the Hugging Face hub is downloaded, unless it is in the cache."""
     if Path(name).is_absolute():
         if not Path(name).is_dir():
-            raise InputError(f"config key model: there is no folder {name}")
+            raise InputError(f"config key {key}: there is no folder {name}")
         return Path(name)
     try:
         patterns = [f"*{suffix}" for suffix in _SUFFIXES]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        raise InputError(f"config key model: {name} is not a folder and cannot be fetched: {describe(error)}") from None
+        raise InputError(f"config key {key}: {name} is not a folder and cannot be fetched: {describe(error)}") from None
 
 
 def find(manifest: Manifest) -> Path:

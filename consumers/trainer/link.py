@@ -1,75 +1,136 @@
-"""A trainer's hold on a run: batches come in and versions go out. Its calls block, as training loops do."""
+"""A trainer's hold on a run: batches come in and versions go out. Its calls block, as training loops do.
+
+Only the first rank speaks to the queue. It passes on references, and each rank reads the packs for itself.
+"""
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anyio.from_thread import BlockingPortal
+from transformers import PreTrainedModel
 
+from rollbook.consumers.models import sharding
 from rollbook.consumers.trainer.charts import charts
-from rollbook.consumers.trainer.publisher import Publisher
+from rollbook.consumers.trainer.dataset import Dataset, Step
+from rollbook.consumers.trainer.publisher import Dtypes, NamedTensors, Publisher, dtype_of
+from rollbook.consumers.trainer.ranks import ALONE, Ranks
 from rollbook.infra.store import Store
 from rollbook.pipeline import packs
 from rollbook.pipeline.folder import RunFolder
 from rollbook.pipeline.queue import Queue
 from rollbook.pipeline.weights.chain import Follower, Writer
 from rollbook.pipeline.weights.tensors import Weights
-from rollbook.schemas.config import Config
+from rollbook.schemas.config.train import WeightsConfig
 from rollbook.schemas.manifest import Manifest
-from rollbook.schemas.records import Cursor, Version
-from rollbook.schemas.samples import Group
+from rollbook.schemas.records import Batch, Cursor, Metrics, Version
 
 _POLL_SECONDS = 0.25
 _START = Cursor()
 
 
-class Step(NamedTuple):
-    number: int
-    groups: list[Group]
-    cursor: Cursor  # save it with the model, to go on after this step
+class Connection(NamedTuple):
+    queue: Queue
+    portal: BlockingPortal  # to the event loop that `queue` lives on
 
 
-class Link(Publisher):
-    """Making one fences the run's trainer before it. `portal` leads to the event loop that `queue` lives on."""
+class _Head(Publisher):
+    """The first rank's side. Making one fences the run's trainer before it."""
 
     def __init__(
-        self, queue: Queue, portal: BlockingPortal, store: Store, config: Config, chart: Callable[[Version], None]
+        self, connection: Connection, store: Store, config: WeightsConfig, chart: Callable[[Version], None]
     ) -> None:
-        self._queue, self._portal, self._store, self._steps = queue, portal, store, config.train.steps
-        self._chart = chart
+        (self._queue, self._portal), self._chart = connection, chart
         self._name = secrets.token_hex(8)
-        portal.call(queue.join_trainer, self._name)
-        super().__init__(Writer(store, config.weights, portal.call(queue.versions)), self._tell)
+        self._portal.call(self._queue.join_trainer, self._name)
+        super().__init__(Writer(store, config, self.versions()), self._tell)
 
-    def batches(self, after: Cursor = _START, stopped: Callable[[], bool] = lambda: False) -> Iterator[Step]:
-        """Recorded batches, then new ones, until the last step or the last prompt."""
-        while after.count < self._steps and not stopped():
-            self.check()
-            batch = self._portal.call(self._queue.batch, self._name, after, _POLL_SECONDS)
-            if batch:
-                after = batch.cursor
-                yield Step(batch.step, packs.read(self._store, batch.groups), after)
-            elif self._portal.call(self._queue.starved):
-                return
+    def versions(self) -> list[Version]:
+        return self._portal.call(self._queue.versions)
 
-    def published(self) -> Weights:
-        """The newest version's weights."""
-        self.flush()
-        follower = Follower(self._store)
-        follower.advance(self._portal.call(self._queue.versions))
-        return follower.weights
+    def poll(self, after: Cursor) -> Batch | bool:
+        """The next batch, or whether one may yet come."""
+        self.check()
+        batch = self._portal.call(self._queue.batch, self._name, after, _POLL_SECONDS)
+        return batch or not self._portal.call(self._queue.starved)
 
     def _tell(self, version: Version) -> None:
         self._portal.call(self._queue.publish, self._name, version)
         self._chart(version)
 
 
+class Link:
+    """With several ranks, each must make the same calls in the same order."""
+
+    def __init__(self, head: _Head | None, store: Store, manifest: Manifest, ranks: Ranks) -> None:
+        self._head, self._store, self._manifest, self.ranks = head, store, manifest, ranks
+        self._published_before = newest.step if (newest := self.flush()) else 0
+
+    def batches(self, after: Cursor = _START, stopped: Callable[[], bool] = lambda: False) -> Iterator[Step]:
+        """Recorded batches, then new ones, until the last step or the last prompt."""
+        if self._manifest.origin and after.count <= self._manifest.origin.step:
+            after = Cursor(after.count)  # its position may be in a parent's journal
+        while after.count < self._manifest.config.train.steps:
+            found = self._head.poll(after) if self._head and not stopped() else False
+            found = self.ranks.share(found, Batch | bool)
+            if isinstance(found, Batch):
+                after = found.cursor
+                yield Step(found.step, packs.read(self._store, found.groups), after)
+            elif not found:
+                return
+
+    def dataset(self, **options: Any) -> Dataset:
+        """This rank's share of each batch, as tensors. The options are those of `Dataset`."""
+        options = {"rank": self.ranks.rank, "ranks": self.ranks.size} | options
+        return Dataset(self.batches, self._manifest, **options)
+
+    def publish(
+        self,
+        weights: PreTrainedModel | NamedTensors,
+        step: int,
+        *,
+        dtype: Dtypes = None,
+        metrics: Metrics | None = None,
+    ) -> None:
+        """Make these the newest version, rounding floats to `dtype`. While old steps are retrained it does nothing."""
+        if step < self._published_before:
+            return
+        keep = self._head is not None
+        if isinstance(weights, PreTrainedModel):
+            rounding = {name: it for name in weights.state_dict() if (it := dtype_of(name, dtype))}
+            weights = sharding.export(weights, rounding, keep=keep)
+        named = weights.items() if isinstance(weights, Mapping) else weights
+        gathered = ((name, sharding.whole(tensor, dtype_of(name, dtype), keep=keep)) for name, tensor in named)
+        if self._head:
+            self._head.publish(gathered, step, dtype=dtype, metrics=metrics)
+        else:
+            for _ in gathered:
+                pass
+
+    def flush(self) -> Version | None:
+        """Wait until all is durable and announced, and return the newest version. Raises what went wrong."""
+        return self.ranks.share(self._head.flush() if self._head else None, Version | None)
+
+    def published(self) -> Weights:
+        """The newest version's weights."""
+        self.flush()
+        follower = Follower(self._store)
+        follower.advance(self.ranks.share(self._head.versions() if self._head else [], list[Version]))
+        return follower.weights
+
+
 @contextmanager
-def linked(queue: Queue, portal: BlockingPortal, folder: RunFolder, manifest: Manifest) -> Iterator[Link]:
+def linked(
+    connection: Connection | None, folder: RunFolder, manifest: Manifest, ranks: Ranks = ALONE
+) -> Iterator[Link]:
+    """The first rank, and no other, has a `connection`."""
+    if connection is None:
+        yield Link(None, folder.store, manifest, ranks)
+        return
     with charts(folder, manifest) as chart:
-        link = Link(queue, portal, folder.store, manifest.config, chart)
+        head = _Head(connection, folder.store, manifest.config.weights, chart)
         try:
-            yield link
+            yield Link(head, folder.store, manifest, ranks)
         finally:
-            link.flush()
+            head.flush()

@@ -51,13 +51,17 @@ class Publisher:
             self._writer.retire()
 
 
+def dtype_of(name: str, dtypes: Dtypes) -> torch.dtype | None:
+    return dtypes.get(name) if isinstance(dtypes, Mapping) else dtypes
+
+
 @torch.no_grad()
 def _snapshot(tensors: NamedTensors, dtypes: Dtypes, buffers: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Queue every copy and every check, and then wait once for each device."""
     copies: dict[str, torch.Tensor] = {}
     extremes: dict[torch.device, dict[str, torch.Tensor]] = {}
     for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
-        dtype = dtypes.get(name) if isinstance(dtypes, Mapping) else dtypes
+        dtype = dtype_of(name, dtypes)
         dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
         copy = buffers.get(name)
         if copy is None or (copy.shape, copy.dtype) != (tensor.shape, dtype):

@@ -1,16 +1,26 @@
 """How the model is trained and its weights are published."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from rollbook.schemas.config.values import LARGEST, Amount, Count, Natural, Precision, Section
+from rollbook.schemas.errors import InputError
 
+RENDEZVOUS = "ROLLBOOK_RENDEZVOUS"  # the variable with the file at which the ranks of `train.ranks` meet
+LOSSES = ("grpo", "dr_grpo", "dapo", "gspo", "distill")
+Average = Literal["tokens", "samples", "constant"]
 FIXED = (
     "train.groups",
     "train.learning_rate",
     "train.weight_decay",
+    "train.loss",
+    "train.average",
     "train.clip",
+    "train.clip_high",
+    "train.importance_cap",
+    "train.kl",
     "train.max_gradient_norm",
     "weights.dtype",
 )
@@ -21,7 +31,15 @@ class TrainConfig(Section, frozen=True):
     groups: Count = 4
     learning_rate: Amount = 1e-6
     weight_decay: Amount = 0.0
-    clip: Amount = 0.2
+    loss: str = "grpo"
+    folder: str | None = None
+    average: Literal["auto", Average] = "auto"
+    clip: Amount | None = None
+    clip_high: Amount | None = None
+    importance_cap: Annotated[float, Meta(ge=1, le=LARGEST)] | None = None
+    kl: Amount = 0.0
+    reference: str | None = None
+    teacher: str | None = None
     max_gradient_norm: Annotated[float, Meta(gt=0, le=LARGEST)] = 1.0
     max_staleness: Natural = 0
     drop_stale: bool = False
@@ -31,6 +49,20 @@ class TrainConfig(Section, frozen=True):
     device: str = "auto"
     precision: Precision = "auto"
     threads: Count | None = None
+    ranks: Annotated[int, Meta(ge=1, le=64)] = 1
+
+    def __post_init__(self) -> None:
+        if self.loss not in LOSSES and not re.fullmatch(r".+[:.]\w+", self.loss.removesuffix(".py")):
+            raise InputError(
+                f"config key train.loss cannot be {self.loss!r}: "
+                f"it must be {', '.join(LOSSES)}, MODULE:FUNCTION or FILE.py:FUNCTION"
+            )
+        if self.loss in LOSSES and (self.loss == "distill") != bool(self.teacher):
+            raise InputError('config keys train.loss = "distill" and train.teacher go together')
+
+    def teachers(self) -> dict[str, str]:
+        """The other models that are named, by their keys."""
+        return {key: it for key, it in (("train.teacher", self.teacher), ("train.reference", self.reference)) if it}
 
 
 class WeightsConfig(Section, frozen=True):

@@ -1,64 +1,31 @@
 import math
-import random
 
+import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from msgspec.structs import replace
 
 from rollbook.consumers.engines.engine import Draw, Request
 from rollbook.consumers.engines.local import sampling
 from rollbook.consumers.models import forward
-from rollbook.consumers.models.conversion import from_torch
-from rollbook.consumers.trainer import grpo
-from rollbook.consumers.trainer.learner import Learner
+from rollbook.consumers.trainer import losses, rows
+from rollbook.consumers.trainer.objective import Objective
 from rollbook.pipeline import checkpoints
 from rollbook.pipeline.weights.hashing import digest
-from rollbook.schemas.config.train import TrainConfig
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.records import Cursor
-from rollbook.schemas.samples import MaskSpan
-from tests.support.models import make_model, reference_logprobs, weights_of
+from tests.support.models import make_model, weights_of
 from tests.support.queues import group, sample, version
 from tests.support.runs import collect, local_engine, logprobs_of, tokens_of
-
-
-def learner(folder, device="cpu", **config):
-    config = TrainConfig(**{"learning_rate": 1e-3, "precision": "float32"} | config)
-    return Learner(folder, weights_of(folder), config, 0.7, torch.device(device))
-
-
-def published(learner):
-    tensors, dtypes = learner.weights()
-    return {name: from_torch(tensor.to(dtypes[name])) for name, tensor in tensors.items()}
-
-
-def batch(folder, seed=0):
-    """Off-policy enough for some tokens to be clipped, with a masked span and a group that has no advantage."""
-    rng = random.Random(seed)
-    groups = []
-    for rewards in ([1, 0, 0], [1, 1], [0.2, 0.9, 0.4]):
-        prompt, samples = rng.choices(range(258), k=rng.randint(1, 9)), []
-        for index, reward in enumerate(rewards):
-            tokens = rng.choices(range(258), k=1 + 3 * index)
-            logprobs = [it + rng.uniform(-0.4, 0.4) for it in reference_logprobs(folder, prompt, tokens, 0.7)]
-            mask = [MaskSpan(False, 2), MaskSpan(True, 5)] if index == 2 else None
-            samples.append(sample(index, tokens, reward, logprobs=logprobs, mask=mask))
-        groups.append(group("t", prompt, samples))
-    return groups
-
-
-def textbook_gradient(folder, groups):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-    terms = []
-    for it in groups:
-        rewards = torch.tensor([float(s.reward) for s in it.samples])
-        for s, advantage in zip(it.samples, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
-            logits = model(input_ids=torch.tensor([[*it.prompt_tokens, *s.tokens]])).logits[0, -len(s.tokens) - 1 : -1]
-            ratio = ((logits / 0.7).log_softmax(-1)[range(len(s.tokens)), s.tokens] - torch.tensor(s.logprobs)).exp()
-            terms.append(-torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)[s.loss_mask()])
-    loss = torch.cat(terms).mean()
-    loss.backward()
-    return loss.item(), {name: parameter.grad for name, parameter in model.named_parameters()}
+from tests.support.training import (
+    assert_same_gradients,
+    batch,
+    config,
+    gradients,
+    learner,
+    published,
+    textbook_gradient,
+)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "bloom"])
@@ -70,15 +37,13 @@ def test_loss_and_gradient_are_the_textbook_s_for_any_micro_batch_size(tmp_path,
         metrics = trained.step(groups, 1)
         assert metrics.loss == pytest.approx(loss, abs=1e-5)
         assert 0 < metrics.clip_fraction < 1
-        torch.testing.assert_close(
-            {n: m.grad.cpu() for n, m in trained._masters.items()}, gradient, atol=2e-5, rtol=1e-3
-        )
+        assert_same_gradients(gradients(trained), gradient)
 
 
 def test_micro_batches_keep_to_the_budget_and_lose_no_row():
-    rows = [grpo.Row((n // 3,) * 10, sample(n, [5] * (1 + n)), 1.0) for n in range(9)]
-    batches = list(grpo.micro_batches(rows, 30, shared=True))
-    assert [row for it in batches for row in it] == rows
+    given = [rows.Row((n // 3,) * 10, sample(n, [5] * (1 + n)), 1.0) for n in range(9)]
+    batches = list(rows.micro_batches(given, 30, shared=True))
+    assert [row for it in batches for row in it] == given
     assert [len(it) for it in batches] == [3, 3, 2, 1]
 
 
@@ -87,13 +52,13 @@ def test_both_sides_give_the_same_logprob_after_temperature():
     tokens, [sampled] = sampling.sample(logits, [0.5], [1.0], [0.1])
     trained = forward.logprobs(logits, 0.5)[:, 0]
     assert (tokens, round(sampled, 3), round(trained.item(), 3)) == ([0], -0.143, -0.143)
-    terms = grpo.terms(trained, [grpo.Row((1,), sample(0, [0], logprobs=[sampled]), 1.0)], 0.2)
+    terms = Objective(config()).terms(trained, [rows.Row((1,), sample(0, [0], logprobs=[sampled]), 1.0)])
     assert (terms.loss, terms.mismatch) == (-1, 0)
 
 
 @pytest.mark.parametrize("rewards", [[0.3] * 12, [0.3, 0.1 + 0.2], [0.7], [0.0, 0.0], [1e300] * 3])
 def test_equal_rewards_and_a_group_of_one_give_no_advantage(rewards):
-    assert grpo.advantages(rewards) == [0] * len(rewards)
+    assert losses.standardised(rewards) == losses.centred(rewards) == [0] * len(rewards)
 
 
 def test_a_batch_with_no_advantage_leaves_the_weights_alone(tiny_model):
@@ -157,3 +122,19 @@ def test_a_step_that_wrecks_the_model_is_an_error(tiny_model):
     trained._masters["model.norm.weight"].fill_(3e38)
     with pytest.raises(InputError, match="neither published nor checkpointed"):
         trained.step(batch(tiny_model), 1)
+
+
+def test_a_sample_with_no_reward_changes_nothing(tiny_model):
+    failed = replace(sample(9, [4] * 20, None), error="the reward raised")
+    groups = [replace(it, samples=[failed, *it.samples]) for it in batch(tiny_model)] + [group(samples=[failed])]
+    first, second = learner(tiny_model), learner(tiny_model)
+    assert replace(first.step(groups, 1), seconds=0) == replace(second.step(batch(tiny_model), 1), seconds=0)
+    assert digest(first.state()) == digest(second.state())
+    assert first.step([group(samples=[failed])], 2).samples == 0
+
+
+def test_an_unknown_logprob_is_taken_to_be_the_trainer_s_own(tiny_model):
+    unknown = [sample(n, [5, n], n, logprobs=np.full(2, np.nan)) for n in range(2)]
+    metrics = learner(tiny_model).step([group(samples=unknown)], 1)
+    assert (metrics.loss, metrics.clip_fraction, metrics.mismatch, metrics.skipped) == (0, 0, None, False)
+    assert metrics.gradient_norm > 0
