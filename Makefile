@@ -51,8 +51,10 @@ $(BIN)/uv:
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/dev: pyproject.toml constraints.txt | $(BIN)/uv
+.venv/dev: tests/support/peers.txt pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --no-deps --target .venv/peers \
+		--requirement tests/support/peers.txt
 	@touch $@
 
 .venv-sglang/ready: infra/sglang-cpu/requirements.txt | $(BIN)/uv

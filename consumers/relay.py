@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 
 import msgspec
 import pyarrow as pa
@@ -27,13 +27,24 @@ _ROUND_TOKENS = 1 << 20  # nothing else bounds what the client buffers
 
 async def relay(folder: RunFolder, manifest: Manifest, stop: asyncio.Event) -> None:
     """Returns once `stop` is set and all that the journal then holds has been sent."""
-    config = manifest.config
-    with folder.log() as log, closing(Sender(config.kafka, config.queue.reconnect_seconds)) as sender:
-        courier = _Courier(folder, manifest, log, sender)
+    with _courier(folder, manifest) as courier:
         while not stop.is_set():
             await abandonable(courier.catch_up, _SAVE_SECONDS)
             await race(stop.wait(), asyncio.sleep(_POLL_SECONDS))
         await abandonable(courier.catch_up, 0)
+
+
+def send_rest(folder: RunFolder) -> None:
+    """For a run that has ended, and whose producer may not have had the time."""
+    with _courier(folder, folder.manifest()) as courier:
+        courier.catch_up(0)
+
+
+@contextmanager
+def _courier(folder: RunFolder, manifest: Manifest) -> Iterator["_Courier"]:
+    config = manifest.config
+    with folder.log() as log, closing(Sender(config.kafka, config.queue.reconnect_seconds)) as sender:
+        yield _Courier(folder, manifest, log, sender)
 
 
 class _Courier:
@@ -69,7 +80,7 @@ class _Courier:
             kind, value = ARROW, sink.getvalue().to_pybytes()
             if len(value) > MAX_RECORD_BYTES:
                 place = {"run": self._folder.location, "pack": ref.pack, "row": ref.row, "hash": ref.hash}
-                kind, value = JSON, msgspec.json.encode({"task_id": ref.task, **place})
+                kind, value = JSON, msgspec.json.encode({"task_id": ref.task, "sequence": event.sequence, **place})
             headers = [("sequence", b"%d" % event.sequence), ("content-type", kind)]
             headers += [("filtered", event.result.filtered.encode())] if event.result.filtered else []
             yield Message(f"{self._manifest.topics}.samples", value, ref.task.encode(), headers)

@@ -1,5 +1,6 @@
 """A log in a SQLite file on a local disk: one writer, and any number of readers in any process."""
 
+import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
@@ -76,6 +77,8 @@ class SqliteLog:
 
     def _connect(self, mode: str) -> sqlite3.Connection:
         uri = f"{self._path.absolute().as_uri()}?mode={mode}"
+        if mode == "ro" and not os.access(self._path.parent, os.W_OK) and not Path(f"{self._path}-wal").exists():
+            uri += "&immutable=1"  # with no writer at work, SQLite would otherwise have to make files beside it
         try:
             connection = sqlite3.connect(uri, uri=True, timeout=30, isolation_level=None, check_same_thread=False)
             connection.execute("PRAGMA synchronous = FULL")

@@ -67,6 +67,9 @@ class Accounts(Struct):
             case e.Saved(partial):
                 if account := self._end_lease(Claim(partial.group.task, partial.lease), "leased"):
                     account.group = partial.group
+            case e.Unsaved(tasks):
+                for task in filter(self.tasks.__contains__, tasks):
+                    self.tasks[task].group = None
             case e.Released(claim, reason):
                 self._end_lease(claim, "pending", reason)
             case e.Died(claim, reason):

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from rollbook.infra.log import Log
 from rollbook.infra.store import MissingError, Store
-from rollbook.pipeline import catalogue, checkpoints, journal, moment, packs, scores, snapshots, texts
+from rollbook.pipeline import catalogue, checkpoints, journal, moment, packs, scores, snapshots, tallies, texts
 from rollbook.pipeline.accounts import Account, Accounts
 from rollbook.pipeline.catalogue import Entry
 from rollbook.pipeline.tables import Table
@@ -80,6 +80,10 @@ class _GroupCheck:
             return f"was trained at step {account.step} on tokens from step {group.since}"
         if (account.sequence or 0) < self._inherited:
             return None
+        if account.task.startswith(tallies.PREFIX):
+            versions = {span.version for sample in group.samples for span in sample.versions}
+            if (len(versions), group.since) != (1, tallies.name_and_step(account.task.rpartition(":")[0])[1]):
+                return "is of an evaluation, and has tokens of another version"
         if len(group.samples) != (account.samples or self._samples):
             return f"has {len(group.samples)} samples, not {account.samples or self._samples}"
         for sample in group.samples:

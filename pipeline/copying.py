@@ -5,13 +5,16 @@ from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
+from rollbook.infra.log import Log
 from rollbook.infra.sqlite_log import SqliteLog
-from rollbook.infra.store import MissingError, Store
+from rollbook.infra.store import MissingError, Store, names
+from rollbook.pipeline import journal, packs, snapshots
 from rollbook.pipeline.audit import audit
 from rollbook.pipeline.folder import MODEL, RunFolder
 from rollbook.pipeline.founding import staged_run
 from rollbook.schemas.config.operations import KafkaConfig, NetworkConfig, RayConfig
 from rollbook.schemas.errors import DamagedError
+from rollbook.schemas.events import Unsaved
 
 _BEFORE_JOURNAL = (MODEL, "checkpoints", "catalogue", "tables", "tasks", "scores")  # these must not be ahead of it
 _AFTER_JOURNAL = ("partials", "packs", "versions", "kept")  # and it must not be ahead of these
@@ -23,17 +26,28 @@ def copy(source: RunFolder, out: RunFolder) -> RunFolder:
     manifest = source.manifest()
     config = replace(manifest.config, kafka=KafkaConfig(), ray=RayConfig(), network=NetworkConfig())
     with staged_run(out) as staged, source.log() as log:
+        snapshots.check_reach(source.store, log)
         staged.write_manifest(replace(manifest, config=config, topics=None))
-        SqliteLog.create(staged.journal)
         for _ in range(_ROUNDS):
             _take(source.store, staged.store, _BEFORE_JOURNAL)
+            staged.journal.unlink(missing_ok=True)
+            SqliteLog.create(staged.journal)
             with closing(SqliteLog(staged.journal, write=True)) as own:
-                own.extend(record for _, record in log.read(own.end()))
+                own.extend(record for _, record in log.read(0))
                 _take(source.store, staged.store, _AFTER_JOURNAL)
-                problems = audit(own, staged.store, manifest).problems
-            if not problems:
-                return out
+                _forget_lost_partials(staged.store, own)
+                if not (problems := audit(own, staged.store, manifest).problems):
+                    snapshots.seal(staged.store, own)
+                    return out
         raise DamagedError(f"{source.location} cannot be copied whole: {problems[0]}")
+
+
+def _forget_lost_partials(store: Store, log: Log) -> None:
+    """A live run replaces its partials every few seconds, which is faster than they can be copied."""
+    state = snapshots.current(store, log)
+    lost = state.partial_packs.keys() - set(names(store, packs.PARTIALS))
+    if tasks := [task.id for task in state.ledger.tasks.values() if task.group and task.group.pack in lost]:
+        journal.Writer(log, journal.START, lambda entry: None).commit([Unsaved(tasks)])
 
 
 def _take(source: Store, target: Store, folders: tuple[str, ...]) -> None:

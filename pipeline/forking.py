@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from rollbook.infra.log import Log
 from rollbook.infra.store import MissingError, Store, names
-from rollbook.pipeline import catalogue, checkpoints, journal, moment, packs
+from rollbook.pipeline import catalogue, checkpoints, journal, moment, packs, tallies
 from rollbook.pipeline.accounts import Account, Accounts
 from rollbook.pipeline.folder import MODEL
 from rollbook.pipeline.weights import chain
@@ -26,9 +26,10 @@ Rescore = Callable[[Sequence[Account], pa.RecordBatch], pa.RecordBatch]
 class Heritage:
     """What a run held at a step. It only ever reads the parent."""
 
-    def __init__(self, store: Store, log: Log, step: int, published: Sequence[Version]) -> None:
-        self._store, self._log, self.step = store, log, step
-        self._last = next((version for version in reversed(published) if version.step == step), None)
+    def __init__(self, store: Store, log: Log, step: int, published: Sequence[Version], inherited: bool) -> None:
+        """If the parent itself `inherited` the step, it may have published it only after many later batches."""
+        self._store, self._log, self.step, self._inherited = store, log, step, inherited
+        self.last = next((version for version in reversed(published) if version.step == step), None)
         self._oldest = chain.oldest(store, published)
         self._accounts = Accounts()
         for event in self._past():
@@ -49,7 +50,7 @@ class Heritage:
             entry.last_step for entry in entries if entry.dropped and entry.last_step > saved and saved < self.step
         ]:
             raise InputError(f"the samples up to step {max(lost)} were dropped under retention.sample_steps")
-        if weights and self._last and self._last.id >= self._oldest:
+        if weights and self.last and self.last.id >= self._oldest:
             self._versions = self._accounts.versions
             chain.note_oldest(target, self._oldest)
         for version in self._versions:
@@ -65,12 +66,14 @@ class Heritage:
     def events(self, withdraw: Callable[[str], str | None], rewind: Callable[[str], bool]) -> Iterator[e.Event]:
         """The new journal, once `share` has run. Pending tasks may be withdrawn, and sources rewound."""
         sequences = {account.task: sequence for sequence, account in enumerate(self.groups)}
-        closed = set(sequences)
+        dead = {it.task for it in self._accounts.tasks.values() if it.fate == "dead"}
+        kept = sequences.keys() | {task for task in dead if task.startswith(tallies.PREFIX)}  # part of a result
+        closed = set(kept)
         for event in self._past():
             if isinstance(event, e.Withdrawn):
                 closed.update(event.tasks)
-            if kept := self._rewrite(event, sequences):
-                yield kept
+            if rewritten := self._rewrite(event, sequences, kept):
+                yield rewritten
         leaving: dict[str, list[str]] = {}
         for account in self._accounts.tasks.values():
             refused = account.fate == "dead" and not account.leases
@@ -80,22 +83,26 @@ class Heritage:
         yield from (e.Submitted(name, count, [], "") for name, count in self._accounts.counts.items() if rewind(name))
 
     def _past(self) -> Iterator[e.Event]:
+        only_versions = self._inherited and not self.step
         for event in journal.events(self._log):
-            yield event
-            if isinstance(event, e.Published) and event.version == self._last:
+            if isinstance(event, e.Published) or not only_versions:
+                yield event
+            if isinstance(event, e.Published) and event.version == self.last:
                 return
-            if isinstance(event, e.Batched) and event.step == self.step and not self._last:
-                return
+            if isinstance(event, e.Batched) and event.step == self.step:
+                only_versions = self._inherited
+                if not self.last:
+                    return
 
-    def _rewrite(self, event: e.Event, sequences: dict[str, int]) -> e.Event | None:
+    def _rewrite(self, event: e.Event, sequences: dict[str, int], kept: set[str]) -> e.Event | None:
         match event:
             case e.Configured() | e.Submitted() | e.Withdrawn():
                 return event
-            case e.Leased(claims=claims) if kept := [claim for claim in claims if claim.task in sequences]:
-                return replace(event, claims=kept)
-            case e.Released(claim) | e.Died(claim) if claim.task in sequences:
+            case e.Leased(claims=claims) if held := [claim for claim in claims if claim.task in kept]:
+                return replace(event, claims=held)
+            case e.Released(claim) | e.Died(claim) if claim.task in kept:
                 return event
-            case e.Retried(tasks) if revived := [task for task in tasks if task in sequences]:
+            case e.Retried(tasks) if revived := [task for task in tasks if task in kept]:
                 return e.Retried(revived)
             case e.Accepted(result=result) if (task := result.group.task) in sequences:
                 return e.Accepted(sequences[task], replace(result, group=self._moved.get(task, result.group)))

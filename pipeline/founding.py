@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rollbook.infra.sqlite_log import SqliteLog
 from rollbook.infra.store import Store, sync_folder
-from rollbook.pipeline import journal, topics
+from rollbook.pipeline import journal, snapshots, topics
 from rollbook.pipeline.folder import RunFolder
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.events import Configured, Event
@@ -27,7 +27,8 @@ def found(out: RunFolder, manifest: Manifest, fill: Callable[[Store], Iterable[E
             writer = journal.Writer(log, journal.START, lambda entry: None)
             while some := list(islice(events, _COMMIT_EVENTS)):
                 writer.commit(some)
-            writer.commit([Configured(manifest.config.policy())])
+            writer.commit([Configured(manifest.policy())])
+            snapshots.seal(folder.store, log)
         folder.write_manifest(manifest)
 
 

@@ -67,6 +67,17 @@ def current(store: Store, log: Log) -> State:
     return state
 
 
+def seal(store: Store, log: Log) -> None:
+    """Note how long a journal is that no coordinator has written."""
+    state, position = State(), journal.START
+    for entry in journal.read(log):
+        position = entry.after
+        for event in entry.events:
+            state.apply(event)
+    if position.offset:
+        write(store, log, position, encode(state))
+
+
 def check_reach(store: Store, log: Log) -> None:
     """A journal that is shorter than a snapshot remembers has lost records."""
     snapshot = read(store, STATE)

@@ -167,6 +167,10 @@ class State:
                 task = self._take(partial.group.task)
                 task.group, task.advanced = partial.group, True
                 self._put(task, "leased")
+            case e.Unsaved(tasks):
+                for task in map(self._take, tasks):
+                    task.group = None
+                    self._put(task, task.fate)
             case e.Released(claim, reason, spent):
                 task = self._take(claim.task)
                 task.attempts, task.reason = task.attempts + spent, reason

@@ -37,7 +37,7 @@ def begin_journal(folder: RunFolder, manifest: Manifest) -> None:
     ensure(manifest, create=True)
 
     def check_unused(entry: journal.Entry) -> None:
-        if not all(isinstance(event, Created) for event in entry.events):
+        if not all(isinstance(event, Created) and event.location == folder.location for event in entry.events):
             raise InputError(f"{log.name} holds another run's journal; choose another name, or set kafka.prefix")
 
     with folder.log(write=True, manifest=manifest) as log:

@@ -10,8 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from rollbook.pipeline.queue import Queue
-from rollbook.producers.files import PromptFile, Row
 from rollbook.producers.intake import Intake
+from rollbook.producers.rows import Row
+from rollbook.producers.sources import open_sources
 from rollbook.schemas.config.prompts import PromptsConfig
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.manifest import Manifest
@@ -39,7 +40,7 @@ def load(tokenizer: "PreTrainedTokenizerBase", manifest: Manifest) -> dict[str, 
     for name, path in config.paths().items():
         described = _describe(manifest, path, sampling)
         try:
-            rows = islice(_rows(described.config.prompts), config.limit)
+            rows = islice(open_sources(described.config.prompts)[0].in_order(), config.limit)
             sets[name] = _prompts(rows, Intake(tokenizer, described), sampling)
         except InputError as error:
             cause = str(error).removesuffix("; give one as prompts.path")
@@ -69,10 +70,6 @@ def _describe(manifest: Manifest, path: str, sampling: Sampling) -> Manifest:
     )
     rollout = replace(config.rollout, max_new_tokens=sampling.max_new_tokens)
     return replace(manifest, config=replace(config, prompts=prompts, rollout=rollout))
-
-
-def _rows(config: PromptsConfig) -> Iterable[Row]:
-    return PromptFile(Path(str(config.path))).in_order()
 
 
 def _prompts(rows: Iterable[Row], intake: Intake, sampling: Sampling) -> list[Prompt]:

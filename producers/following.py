@@ -90,13 +90,13 @@ async def _hand_in(queue: Queue, name: str, count: int, rows: list[tuple[Row, _P
 async def _take_whole(queue: Queue, name: str, path: Path, intake: Intake, prompt_key: str | None) -> None:
     count, place = await _resume(queue, name)
     mark = await asyncio.to_thread(fingerprint, [path])
-    if count and mark != place.mark:
+    if place.mark and mark != place.mark:
         raise _rewritten(name)
     file = await asyncio.to_thread(PromptFile, path, prompt_key, name)
     await asyncio.to_thread(file.check_whole)  # its writer may only have paused
-    rows = islice(file.in_order(), count, None)
+    rows = islice(enumerate(file.in_order(), 1), place.offset, None)
     while some := await asyncio.to_thread(list, islice(rows, _ROWS)):
-        placed = [(row, _Place(number, 0, mark)) for number, row in enumerate(some, count + 1)]
+        placed = [(row, _Place(number, 0, mark)) for number, row in some]
         count = await _hand_in(queue, name, count, placed, intake)
 
 

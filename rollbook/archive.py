@@ -77,6 +77,14 @@ class Archive:
 
         return archive.versions(self.published())
 
+    def evaluations(self) -> "pl.LazyFrame":
+        """A row for each finished evaluation of a set, with its reward and pass@k."""
+        from rollbook.pipeline import archive
+        from rollbook.pipeline.evaluation_frame import evaluations
+
+        now = self._now()
+        return evaluations(archive.tasks(now), archive.samples(now), self.config.evaluation.scoring())
+
     def scores(self, name: str) -> "pl.LazyFrame":
         """A row for each sample that `rescore` has scored under this name."""
         from rollbook.pipeline import scores
@@ -147,7 +155,7 @@ class Archive:
         return export(self.folder, self.published(), Path(out).expanduser(), step)
 
     def _frames(self) -> dict[str, Callable[[], "pl.LazyFrame"]]:
-        return {"samples": self.samples, "tasks": self.tasks, "steps": self.steps, "versions": self.versions}
+        return {it.__name__: it for it in (self.samples, self.tasks, self.steps, self.versions, self.evaluations)}
 
     def _now(self) -> "Moment":
         from rollbook.pipeline.moment import capture

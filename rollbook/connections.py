@@ -10,6 +10,7 @@ import hmac
 import os
 import secrets
 import socket
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -35,22 +36,26 @@ COORDINATOR = "coordinator"
 TOKEN = "ROLLBOOK_TOKEN"
 _TOKEN_FILE, _NOTICE = f"{LIVE}/token", f"{LIVE}/{COORDINATOR}.json"
 _SHORTEST_TOKEN = 16
-_REPOST_SECONDS = 3.0
+_CHECK_SECONDS, _REPOST_SECONDS = 3.0, 30.0
+_STALE_SECONDS = 120.0  # a notice that was not posted again for this long is a dead coordinator's, clocks allowing
 
 
 class _Notice(Struct, frozen=True):
     address: Address
     locked_on: str | None  # the host on which a lock shows whether it still runs
+    posted: float = 0.0
 
 
-def token(folder: RunFolder) -> str:
-    """From the environment, or else from the run, where the first process to need it leaves it."""
+def token(folder: RunFolder, *, create: bool = False) -> str:
+    """From the environment, or else from the run, where the first server leaves it."""
     if given := os.environ.get(TOKEN):
         if len(given) < _SHORTEST_TOKEN:
             raise InputError(f"{TOKEN} must have at least {_SHORTEST_TOKEN} characters")
         return given
     with suppress(MissingError):
         return bytes(folder.store.get(_TOKEN_FILE)).decode()
+    if not create:
+        raise rpc.RefusedError(f"the run's token is not among its files, so it must be given as {TOKEN}")
     with suppress(FileExistsError):
         folder.store.put(_TOKEN_FILE, [secrets.token_urlsafe(32).encode()], private=True, exclusive=True)
     return token(folder)
@@ -61,7 +66,9 @@ async def offer(
     folder: RunFolder, interface: type, target: object, listener: rpc.Listener, pages: Mapping[str, rpc.Page]
 ) -> AsyncIterator[Address]:
     instance = secrets.token_hex(8)
-    async with rpc.serve(interface, target, [_key(folder, instance), token(folder)], listener, pages) as url:
+    async with rpc.serve(
+        interface, target, [token(folder, create=True), _key(folder, instance)], listener, pages
+    ) as url:
         yield Address(url, instance)
 
 
@@ -70,11 +77,12 @@ async def advertise(folder: RunFolder, address: Address, *, exclusive: bool) -> 
     notice = _Notice(address, socket.gethostname() if exclusive else None)
 
     def post() -> None:
-        if _notice(folder) != notice:
-            folder.store.put(_NOTICE, [msgspec.json.encode(notice)], private=True)
+        found = _notice(folder)
+        if not found or found.address != address or time.time() - found.posted > _REPOST_SECONDS:
+            folder.store.put(_NOTICE, [msgspec.json.encode(replace(notice, posted=time.time()))], private=True)
 
     def withdraw() -> None:
-        if _notice(folder) == notice:
+        if (found := _notice(folder)) and found.address == address:
             folder.store.delete(_NOTICE)
 
     with ExitStack() as stack:
@@ -83,14 +91,13 @@ async def advertise(folder: RunFolder, address: Address, *, exclusive: bool) -> 
             stack.enter_context(folder.claim(COORDINATOR))
         stack.callback(withdraw)
         while True:
-            await asyncio.sleep(_REPOST_SECONDS)
+            await asyncio.sleep(_CHECK_SECONDS)
             await asyncio.to_thread(post)
 
 
 def locate(folder: RunFolder) -> rpc.Endpoint:
     with suppress(PermissionError):  # another user may read a run, but not act on it
-        notice = _notice(folder)
-        if notice and (notice.locked_on != socket.gethostname() or folder.is_claimed(COORDINATOR)):
+        if notice := _standing_notice(folder):
             return _endpoint(folder, notice.address)
     raise UnavailableError("the coordinator is not running")
 
@@ -99,16 +106,15 @@ def queue(folder: RunFolder, patience: float) -> AbstractAsyncContextManager[Que
     return rpc.connect(Queue, "the coordinator", partial(locate, folder), patience)
 
 
-async def answers(folder: RunFolder) -> Status | None:
-    """What the coordinator says, if there is one and it is not frozen."""
-    with suppress(UnavailableError):
-        async with queue(folder, patience=0) as remote:
-            return await remote.status()
-    return None
-
-
 async def check_unserved(folder: RunFolder) -> None:
-    if folder.is_claimed(COORDINATOR) or await answers(folder):
+    """A coordinator that is frozen or out of reach may be replaced. One that answers, even with a refusal, may not."""
+    served = folder.is_claimed(COORDINATOR)
+    try:
+        async with queue(folder, patience=0) as remote:
+            served = served or bool(await remote.status())
+    except UnavailableError as error:
+        served = isinstance(error, rpc.RefusedError)
+    if served:
         raise FencedError(f"a coordinator is already serving {folder.location}; stop it first")
 
 
@@ -132,7 +138,7 @@ async def own_coordinator(folder: RunFolder) -> AsyncIterator[Coordinator]:
     with folder.log(write=True, manifest=manifest) as log:
         if manifest.topics:
             topics.check_tie(folder, manifest, snapshots.current(folder.store, log))
-        async with coordinate(log, folder.store, manifest.config.policy()) as coordinator:
+        async with coordinate(log, folder.store, manifest.policy()) as coordinator:
             yield coordinator
 
 
@@ -154,15 +160,23 @@ async def status(folder: RunFolder) -> Status:
             waiting_for = f"the coordinator, which has crashed, is frozen or is out of reach ({error})"
     with folder.log() as log:
         live = folder.is_claimed("train") or folder.is_claimed(COORDINATOR)
-        found = summarise(snapshots.current(folder.store, log), live=live)
+        state = snapshots.current(folder.store, log)
+    state.ledger.policy = folder.manifest().policy()  # as the next coordinator will have it
+    found = summarise(state, live=live)
     return replace(found, stage="coordinator", waiting_for=waiting_for) if waiting_for else found
 
 
 def _is_posted(folder: RunFolder) -> bool:
-    try:
-        return bool(locate(folder))
-    except UnavailableError:
-        return False
+    with suppress(PermissionError):
+        return bool(_standing_notice(folder))
+    return False
+
+
+def _standing_notice(folder: RunFolder) -> _Notice | None:
+    notice = _notice(folder)
+    if notice and notice.locked_on == socket.gethostname():
+        return notice if folder.is_claimed(COORDINATOR) else None
+    return notice if notice and time.time() - notice.posted < _STALE_SECONDS else None
 
 
 def _notice(folder: RunFolder) -> _Notice | None:

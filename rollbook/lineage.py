@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from rollbook import preparation
 from rollbook.infra.store import MissingError, Store
-from rollbook.pipeline import moment, scores, topics
+from rollbook.pipeline import moment, scores, tallies, topics
 from rollbook.pipeline.accounts import Account
 from rollbook.pipeline.folder import RunFolder
 from rollbook.pipeline.forking import Heritage, Rescore
@@ -18,6 +18,7 @@ from rollbook.pipeline.founding import found
 from rollbook.producers.producer import FILE_SOURCE
 from rollbook.schemas import tables
 from rollbook.schemas.config import FIXED_KEYS, Config, parse_config
+from rollbook.schemas.config.rollout import RewardConfig
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.events import Event
 from rollbook.schemas.manifest import Manifest, Origin, Stage
@@ -28,6 +29,8 @@ _TRIES = 3  # a live parent may delete a file between our reading of its journal
 
 def fork(parent: RunFolder, out: RunFolder, step: int, overrides: Mapping[str, Any]) -> None:
     before = parent.manifest()
+    if "reward.name" in overrides or "reward.parts" in overrides:  # another reward, in place of all of the old one
+        overrides = {"reward.name": RewardConfig().name, "reward.parts": None, "reward.url": None, **overrides}
     config = _changed(before.config, overrides, _OF_THE_WEIGHTS, "a fork goes on from its parent's weights")
     if config.train.steps < step:
         raise InputError(f"config key train.steps is {config.train.steps}, which is before the fork at step {step}")
@@ -35,11 +38,9 @@ def fork(parent: RunFolder, out: RunFolder, step: int, overrides: Mapping[str, A
     manifest = replace(before, config=config)
     if any(key.startswith("prompts.") for key in overrides):
         manifest = replace(manifest, prompts_hash=preparation.prompts_hash(config))
-    if any(key.startswith("reward.") for key in changed):
+    if any(key.startswith(("reward.", "selection.")) for key in changed):
         manifest = replace(manifest, needs_label=preparation.needs_label(config))
-    read_anew = [key for key in changed if key in FIXED_KEYS and key.startswith("prompts.")]
-    fresh = bool(read_anew) or manifest.prompts_hash != before.prompts_hash
-    _descend(parent, out, manifest, Origin("fork", parent.location, step, 0, _stages(before, step), before.id), fresh)
+    _descend(parent, out, manifest, Origin("fork", parent.location, step, 0, _stages(before, step), before.id))
 
 
 def replay(parent: RunFolder, out: RunFolder, overrides: Mapping[str, Any], scored: str | None) -> None:
@@ -57,7 +58,7 @@ def replay(parent: RunFolder, out: RunFolder, overrides: Mapping[str, Any], scor
     if scored:
         config = replace(config, reward=scores.recipe(parent.store, scored).reward)
     step = config.train.steps
-    stages = [Stage(it.last_step, parse_config(it.config.flat() | dict(overrides))) for it in _stages(before, step)]
+    stages = [replace(it, config=parse_config(it.config.flat() | dict(overrides))) for it in _stages(before, step)]
     if out.exists():
         there = out.manifest()
         origin = there.origin
@@ -67,21 +68,23 @@ def replay(parent: RunFolder, out: RunFolder, overrides: Mapping[str, Any], scor
             raise InputError(f"{out.location} is a replay with other settings; choose a new folder")
         return
     origin = Origin("replay", parent.location, step, 0, stages, before.id, scored)
-    _descend(parent, out, replace(before, config=config), origin, False)
+    _descend(parent, out, replace(before, config=config), origin)
 
 
-def _descend(parent: RunFolder, out: RunFolder, manifest: Manifest, origin: Origin, fresh_prompts: bool) -> None:
+def _descend(parent: RunFolder, out: RunFolder, manifest: Manifest, origin: Origin) -> None:
     if f"{out.location}/".startswith(f"{parent.location}/"):
         raise InputError(f"{out.location} lies inside {parent.location}; a new run needs a place of its own")
+    preparation.check_training(manifest.config, parent.model)
     rescore = _rescorer(parent.store, origin.scores) if origin.scores else None
+    fresh_prompts, earlier = _reads_other_prompts(origin.stages[-1], manifest), parent.manifest().origin
 
     def withdraw(task: str) -> str | None:
-        if task.startswith("eval-"):
+        if task.startswith(tallies.PREFIX):
             return "evaluation: left unfinished at the fork"
         return "the fork reads other prompts" if fresh_prompts else None
 
     def rewind(source: str) -> bool:
-        return source.startswith("kafka-") or (fresh_prompts and source == FILE_SOURCE)
+        return source.startswith("kafka-") or (fresh_prompts and (source == FILE_SOURCE or source.startswith("file-")))
 
     def fill(store: Store) -> Iterable[Event]:
         heritage.share(store, weights=origin.kind == "fork", rescore=rescore)
@@ -94,13 +97,26 @@ def _descend(parent: RunFolder, out: RunFolder, manifest: Manifest, origin: Orig
             reached = published[-1].step if published else 0
             if origin.kind == "fork" and not (published and 0 <= origin.step <= reached):
                 raise InputError(f"there is no step {origin.step} to fork from: the run has published up to {reached}")
-            heritage = Heritage(parent.store, log, origin.step, published)
+            heritage = Heritage(
+                parent.store, log, origin.step, published, bool(earlier and origin.step <= earlier.step)
+            )
+            known = replace(origin, groups=len(heritage.groups), hash=heritage.last.hash if heritage.last else None)
             try:
-                return found(out, replace(manifest, origin=replace(origin, groups=len(heritage.groups))), fill)
+                return found(out, replace(manifest, origin=known), fill)
             except MissingError:
                 if not tries_left or manifest.topics:
                     raise
     return None
+
+
+def _reads_other_prompts(then: Stage, now: Manifest) -> bool:
+    """Whether the tasks that were pending at the fork point, and the producer's place, mean nothing to the new run."""
+    keys = {key for key in FIXED_KEYS if key.startswith("prompts.")}
+    if now.config.prompts.follow:
+        keys.add("prompts.path")
+    elif now.config.prompts.shuffle and now.config.prompts.path:
+        keys.add("seed")
+    return then.prompts_hash != now.prompts_hash or not keys.isdisjoint(_differences(then.config, now.config))
 
 
 def _changed(config: Config, overrides: Mapping[str, Any], fixed: Sequence[str], why: str) -> Config:
@@ -117,7 +133,7 @@ def _differences(one: Config, other: Config) -> list[str]:
 
 def _stages(parent: Manifest, step: int) -> list[Stage]:
     earlier = [stage for stage in (parent.origin.stages if parent.origin else []) if stage.last_step < step]
-    return [*earlier, Stage(step, parent.config_at(step))]
+    return [*earlier, replace(parent.stage_at(step), last_step=step)]
 
 
 def _rescorer(store: Store, name: str) -> Rescore:

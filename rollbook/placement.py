@@ -32,7 +32,7 @@ def jobs(config: Config, *, generating: bool) -> list[Job]:
     found += [Job(f"engine-{n}", "engine", ("--name", f"engine-{n}", *own)) for n, own in enumerate(options, 1)]
     for number, url in enumerate(config.sglang.urls, 1):
         found.append(Job(f"attached-{number}", "engine", ("--name", f"attached-{number}", f"--url={url}")))
-    if config.prompts.path or config.kafka.brokers:
+    if config.prompts.path or config.kafka.brokers or config.evaluation.sets:
         found.append(Job("producer", "produce"))
     return found + [
         Job(f"rollout-{n}", "rollout", ("--name", f"rollout-{n}")) for n in range(1, config.rollout.workers + 1)

@@ -14,15 +14,17 @@ from msgspec.structs import replace
 from rollbook.consumers.engines.sglang import launcher
 from rollbook.consumers.models import source
 from rollbook.consumers.rewards.pool import reward_pool
+from rollbook.consumers.rewards.selection import selector
 from rollbook.infra import extras
 from rollbook.infra.sqlite_log import SqliteLog
 from rollbook.infra.store import names
 from rollbook.pipeline import snapshots, topics
 from rollbook.pipeline.folder import MODEL, RunFolder
-from rollbook.producers import sources
+from rollbook.producers import evaluation, sources
 from rollbook.producers.intake import Intake
 from rollbook.producers.survey import look_over
 from rollbook.schemas.config import FIXED_KEYS, Config
+from rollbook.schemas.config.train import LOSSES
 from rollbook.schemas.errors import InputError, printable
 from rollbook.schemas.manifest import FORMAT, Manifest
 from rollbook.schemas.records import Prompt
@@ -49,7 +51,11 @@ def plan(folder: RunFolder, config: Config) -> Iterator[Plan]:
         if wanted:
             extras.require(extra, f"config key {key}")
     if folder.exists():
-        yield Plan(_revise(folder, config), None, [])
+        manifest = _revise(folder, config)
+        check_training(config, folder.model)
+        if config.evaluation.sets:
+            evaluation.load(source.load_tokenizer(folder.model), manifest)
+        yield Plan(manifest, None, [])
         return
     if not folder.is_vacant():
         raise InputError(f"{folder.location} is neither a run nor an empty folder; choose another with --run")
@@ -61,7 +67,9 @@ def plan(folder: RunFolder, config: Config) -> Iterator[Plan]:
         manifest = Manifest(FORMAT, secrets.token_hex(8), config, facts, prompts_hash(config), labelled, prefix)
         if prefix:
             topics.ensure(manifest, create=False)
-        intake = Intake(source.load_tokenizer(Path(scratch)), manifest)
+        check_training(config, Path(scratch))
+        intake = Intake(tokenizer := source.load_tokenizer(Path(scratch)), manifest)
+        evaluation.load(tokenizer, manifest)
         first = [prompt for one in prompts for prompt in intake.try_out(one.in_order(), one.name)]
         if refused := [prompt.refused for prompt in first if prompt.refused]:
             notices.append(f"{len(refused)} of the first {len(first)} rows cannot be used. {refused[0]}")
@@ -134,6 +142,18 @@ def _has_fixed_prompts(config: Config) -> bool:
 
 
 def needs_label(config: Config) -> bool:
-    """Loading the reward also shows that it can be loaded."""
-    with start_blocking_portal() as portal, portal.wrap_async_context_manager(reward_pool(config.reward)) as pool:
+    """Loading the reward also shows that it can be loaded, and so for hooks and filters."""
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(reward_pool(config.reward)) as pool,
+        portal.wrap_async_context_manager(selector(config.selection, config.reward)),
+    ):
         return pool.needs_label
+
+
+def check_training(config: Config, model: Path) -> None:
+    if config.train.loss not in LOSSES or config.train.teachers():  # only then is torch worth its import
+        from rollbook.consumers.trainer import objective, teachers
+
+        objective.Objective(config)
+        teachers.check(config, model)

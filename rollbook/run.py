@@ -5,7 +5,7 @@ import re
 import secrets
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -111,16 +111,17 @@ class Run(Archive):
                 portal.call(queue.save_cursor, name, cursor := page.cursor)
 
     @contextmanager
-    def trainer(self) -> Iterator["Link"]:
-        """Take the place of the built-in trainer: `batches()` come in, and `publish()` sends weights out."""
-        from rollbook.consumers.trainer.link import linked
+    def trainer(self, *, distributed: bool = False) -> Iterator["Link"]:
+        """Take the place of the built-in trainer. If `distributed`, every rank of the process group calls this."""
+        from rollbook.consumers.trainer import link, ranks
 
-        with (
-            self.folder.claim("trainer"),
-            self._queue() as (portal, queue),
-            linked(queue, portal, self.folder, self.folder.manifest()) as link,
-        ):
-            yield link
+        world, connection = ranks.of_world() if distributed else ranks.ALONE, None
+        with ExitStack() as stack:
+            if world.rank == 0:
+                stack.enter_context(self.folder.claim("trainer"))
+                portal, queue = stack.enter_context(self._queue())
+                connection = link.Connection(queue, portal)
+            yield stack.enter_context(link.linked(connection, self.folder, self.folder.manifest(), world))
 
     def scale(self, *, workers: int | None = None, engines: int | None = None) -> None:
         """Change how many workers and engines `train` runs, now and from now on. Leavers hand in their work."""
@@ -178,7 +179,11 @@ class Run(Archive):
         from rollbook.consumers.analysis.rescoring import rescore
         from rollbook.pipeline import scores
 
-        given = {"reward.processes": os.cpu_count(), **dict(flatten(settings or {})), "reward.name": reward}
+        given = {
+            "reward.processes": min(256, len(os.sched_getaffinity(0))),
+            **dict(flatten(settings or {})),
+            "reward.name": reward,
+        }
         if other := [key for key in given if not key.startswith("reward.")]:
             raise InputError(f"config key {other[0]} has no bearing on a reward")
         config = parse_config({"model": "any"} | sources.anchored(given, Path.cwd()))

@@ -14,7 +14,14 @@ from rollbook.schemas.errors import InputError
 _MAX_BYTES = 1 << 20
 _LIST = re.compile(r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]")
 _ITEM = re.compile(r""""[^"]*"|'[^']*'|[^,\s](?:[^,]*[^,\s])?""")
-_OTHER_PATHS = ("kafka.ca_file", "kafka.cert_file", "kafka.key_file", "charts.tensorboard")
+_CODE = ("reward.name", "reward.parts", "selection.hooks", "selection.filters", "train.loss")
+_MODELS = ("model", "train.teacher", "train.reference")
+_PATHS = (
+    *(f"{section}.folder" for section in ("reward", "selection", "train", "evaluation")),
+    *(f"kafka.{kind}_file" for kind in ("ca", "cert", "key")),
+    "sglang.mirrors",
+    "charts.tensorboard",
+)
 
 
 def from_file(path: Path) -> dict[str, Any]:
@@ -46,12 +53,15 @@ def from_assignments(assignments: Sequence[str]) -> dict[str, Any]:
 def anchored(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Dotted keys, with every path made absolute."""
     settings = {key: fspath(value) if isinstance(value, PathLike) else value for key, value in flatten(table)}
-    if isinstance(name := settings.get("reward.name"), str) and {":", "."} & set(name):
-        settings.setdefault("reward.folder", ".")
-    for key in ("reward.folder", "sglang.mirrors", "model", *_OTHER_PATHS):
+    for key in _CODE:
+        if {":", "."} & set(str(settings.get(key))):
+            settings.setdefault(f"{key.partition('.')[0]}.folder", ".")
+    if settings.get("evaluation.sets"):
+        settings.setdefault("evaluation.folder", ".")
+    for key in (*_PATHS, *_MODELS):
         if isinstance(value := settings.get(key), str) and value:
             path = base / Path(value).expanduser()
-            if key != "model" or path.is_dir() or value.startswith((".", "~")):  # or else it is a name on the hub
+            if key not in _MODELS or path.is_dir() or value.startswith((".", "~")):  # or else it is a hub name or a URL
                 settings[key] = str(path.resolve())
     if paths := settings.get("prompts.path"):
         settings["prompts.path"] = _prompt_paths(paths, base)

@@ -56,12 +56,17 @@ def supervise(folder: RunFolder, config: Config, progress: Progress) -> int | No
     """Returns the signal that stopped the run, if one did. The caller holds the run's `train` claim."""
     status = asyncio.run(connections.status(folder))
     progress.begin(status)
-    if _finished(folder, config, status):
-        return None
-    folder.logs.mkdir(exist_ok=True)
-    with placement.launcher(folder.location, config) as launch, _noted_signals() as signals:
-        asyncio.run(_Supervisor(folder, config, launch, progress, signals).run(status))
-    return signals[0] if signals else None
+    if not _finished(folder, config, status) or status.evaluating:
+        folder.logs.mkdir(parents=True, exist_ok=True)
+        with placement.launcher(folder.location, config) as launch, _noted_signals() as signals:
+            asyncio.run(_Supervisor(folder, config, launch, progress, signals).run(status))
+        if signals:
+            return signals[0]
+    if config.kafka.brokers:
+        from rollbook.consumers.relay import send_rest
+
+        send_rest(folder)
+    return None
 
 
 def _finished(folder: RunFolder, config: Config, status: Status) -> bool:
@@ -84,6 +89,7 @@ class _Supervisor:
         self._collected = time.monotonic()
 
     async def run(self, status: Status) -> None:
+        self._generating |= bool(status.evaluating)
         try:
             async with connections.queue(self._folder, patience=0) as queue:
                 await self._watch(queue, status)
@@ -110,9 +116,10 @@ class _Supervisor:
                 done = role.job.name == "trainer" and (
                     (starved and not code) or _finished(self._folder, self._config, status)
                 )
-                if done:
+                if not done:
+                    self._restart(role, code, role.cause(code))
+                elif not status.evaluating:
                     return
-                self._restart(role, code, role.cause(code))
             self._check_silence()
             self._collect()
             watchdog.check(status)

@@ -37,6 +37,12 @@ class Saved(Fact, frozen=True):
     partial: Result
 
 
+class Unsaved(Fact, frozen=True):
+    """These tasks' partials are gone, so they start again."""
+
+    tasks: list[str]
+
+
 class Released(Fact, frozen=True):
     claim: Claim
     reason: str
@@ -93,6 +99,7 @@ Event = (
     | Submitted
     | Leased
     | Saved
+    | Unsaved
     | Released
     | Died
     | Retried

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rollbook.schemas.config import Config
+from rollbook.schemas.records import Policy
 
 FORMAT = 1
 
@@ -20,6 +21,7 @@ class ModelFacts(Struct, frozen=True):
 class Stage(Struct, frozen=True):
     last_step: int
     config: Config
+    prompts_hash: str | None
 
 
 class Origin(Struct, frozen=True):
@@ -32,6 +34,7 @@ class Origin(Struct, frozen=True):
     stages: list[Stage]
     run: str | None = None  # the parent's id
     scores: str | None = None  # the parent's scores that took the place of its rewards
+    hash: str | None = None  # of the parent's weights at that step
 
 
 class Manifest(Struct, frozen=True):
@@ -44,7 +47,15 @@ class Manifest(Struct, frozen=True):
     topics: str | None = None  # the prefix of its Kafka topics, if its journal is on Kafka
     origin: Origin | None = None
 
-    def config_at(self, step: int) -> Config:
-        """The settings that a step is trained under. Up to the fork point, a fork's are its ancestors'."""
+    def policy(self) -> Policy:
+        """A fork is evaluated from its fork step on. A replay or an import has no engine for the steps it took."""
+        origin = self.origin
+        return self.config.policy(origin.step + (origin.kind != "fork") if origin else 0)
+
+    def stage_at(self, step: int) -> Stage:
+        """What a step is trained under. Up to the fork point, a fork's settings are its ancestors'."""
         stages = self.origin.stages if self.origin else []
-        return next((stage.config for stage in stages if step <= stage.last_step), self.config)
+        return next((it for it in stages if step <= it.last_step), Stage(step, self.config, self.prompts_hash))
+
+    def config_at(self, step: int) -> Config:
+        return self.stage_at(step).config

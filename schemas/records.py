@@ -166,6 +166,7 @@ class Metrics(Struct, frozen=True):
     seconds: float
     skipped: bool = False  # the gradient was not finite, so the weights were left alone
     waited_seconds: float = 0.0  # for its batch
+    kl: float | None = None  # from the reference, if there is one
 
 
 class Stored(Struct, frozen=True):

@@ -9,6 +9,7 @@ import polars as pl
 
 from rollbook.consumers.analysis.queries import explained
 from rollbook.infra.store import FileStore
+from rollbook.pipeline import tallies
 from rollbook.schemas.errors import InputError
 
 SUFFIXES = (".parquet", ".jsonl", ".csv")
@@ -53,6 +54,7 @@ def best(samples: pl.LazyFrame) -> pl.LazyFrame:
     """For each distinct prompt, the finished sample with the highest reward, and of those the shortest."""
     keys = ["sequence", "sample_index"]
     ranked = samples.filter(pl.col("reward").is_not_null(), finish_reason="stop")
+    ranked = ranked.filter(~pl.col("task_id").str.starts_with(tallies.PREFIX))  # they must not be trained on
     ranked = ranked.select(
         *keys, "reward", "length", *(pl.col("prompt").hash(seed).alias(f"{seed}") for seed in (0, 1))
     )

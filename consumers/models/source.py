@@ -1,5 +1,6 @@
 """The model that a run starts from: finding it, and what the other roles must know of it."""
 
+import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,8 @@ def locate(name: str, key: str = "model") -> Path:
 def find(manifest: Manifest) -> Path:
     """A run's first weights, on a host that need not be the one that made the run."""
     folder = Path(manifest.model.source)
+    if not folder.is_dir() and Path(manifest.config.model).is_absolute():
+        raise InputError(f"config key model: the trainer's host, {socket.gethostname()}, has no folder {folder}")
     folder = folder if folder.is_dir() else locate(manifest.config.model)
     if fingerprint(folder) != manifest.model.hash:
         raise InputError(f"config key model: {folder} does not hold the model that the run began with")

@@ -36,7 +36,10 @@ class Outbox:
             self._work.clear()
             waiting, sent, self._waiting, self._sent = self._waiting, self._sent, [], asyncio.Event()
             refs = await asyncio.to_thread(packs.write, self._store, [group for _, group, _ in waiting])
-            results = [Result(claim.number, ref, why) for (claim, _, why), ref in zip(waiting, refs, strict=True)]
+            results = [
+                Result(claim.number, ref, why, [sample.reward for sample in group.samples])
+                for (claim, group, why), ref in zip(waiting, refs, strict=True)
+            ]
             for result, receipt in zip(results, await self._queue.complete(results), strict=True):
                 if receipt is None:
                     logger.warning("task %s was finished after its lease had ended", result.group.task)

@@ -56,7 +56,8 @@ class _Head(Publisher):
         return batch or not self._portal.call(self._queue.starved)
 
     def _tell(self, version: Version) -> None:
-        self._portal.call(self._queue.publish, self._name, version)
+        while not self._portal.call(self._queue.publish, self._name, version, _POLL_SECONDS):
+            pass  # this step's first version is being evaluated
         self._chart(version)
 
 

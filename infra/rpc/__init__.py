@@ -5,7 +5,7 @@ with length-prefixed frames, then an empty one, then its own status and error te
 the time it fails. Types come from the interface's annotations.
 """
 
-from rollbook.infra.rpc.client import Endpoint, connect
+from rollbook.infra.rpc.client import Endpoint, RefusedError, connect
 from rollbook.infra.rpc.server import Listener, Page, serve
 
-__all__ = ["Endpoint", "Listener", "Page", "connect", "serve"]
+__all__ = ["Endpoint", "Listener", "Page", "RefusedError", "connect", "serve"]

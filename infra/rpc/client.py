@@ -18,6 +18,10 @@ from rollbook.schemas.errors import InputError, UnavailableError, describe
 _FIRST_ANSWER_SECONDS, _ANSWER_SECONDS = 3.0, 30.0
 
 
+class RefusedError(UnavailableError):
+    """A server is there, and does not take the caller's token."""
+
+
 class Endpoint(Struct, frozen=True):
     url: str
     token: str
@@ -75,11 +79,9 @@ class _Caller:
     def _check(self, status: int, text: str) -> None:
         if status != 200:
             self._endpoint = None
-            raise (
-                ERRORS[status](text)
-                if status in ERRORS
-                else UnavailableError(f"{self._name} answered {status}: {text}")
-            )
+            if status in ERRORS:
+                raise ERRORS[status](text)
+            raise (RefusedError if status == 401 else UnavailableError)(f"{self._name} answered {status}: {text}")
 
     @asynccontextmanager
     async def _post(

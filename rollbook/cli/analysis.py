@@ -18,7 +18,7 @@ _SHOWN_ROWS = 100
 @app.command()
 def sql(
     run: RunArgument,
-    query: Annotated[str, Argument(help="Over samples, tasks, steps and versions.", show_default=False)],
+    query: Annotated[str, Argument(help="Over samples, tasks, steps, versions and evaluations.", show_default=False)],
     as_json: Annotated[bool, Option("--json", help="Print every row, as JSON lines.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print every row, as CSV.")] = False,
     out: Annotated[Path | None, Option(help="Write every row to a .parquet, .jsonl or .csv file.")] = None,
@@ -48,7 +48,7 @@ def sql(
 def export(
     run: RunArgument,
     out: Annotated[Path, Argument(help="A .parquet, .jsonl or .csv file.", show_default=False)],
-    table: Annotated[str, Option(help="samples, tasks, steps or versions.")] = "samples",
+    table: Annotated[str, Option(help="samples, tasks, steps, versions or evaluations.")] = "samples",
     where: Where = None,
     columns: Annotated[str | None, Option(help="Their names, with commas between.")] = None,
     best: Annotated[bool, Option("--best", help="Only each prompt's best finished sample.")] = False,

@@ -7,12 +7,13 @@ from typing import Any
 
 import msgspec
 
-from rollbook.schemas.config import operations, prompts, rollout, train
+from rollbook.schemas.config import evaluation, operations, prompts, rollout, train
 from rollbook.schemas.config.engines import EngineConfig, SglangConfig
+from rollbook.schemas.config.evaluation import EvaluationConfig
 from rollbook.schemas.config.operations import ChartsConfig, KafkaConfig, NetworkConfig, RayConfig, RetentionConfig
 from rollbook.schemas.config.prompts import PromptsConfig
 from rollbook.schemas.config.queue import QueueConfig, SupervisorConfig
-from rollbook.schemas.config.rollout import RewardConfig, RolloutConfig
+from rollbook.schemas.config.rollout import RewardConfig, RolloutConfig, SelectionConfig
 from rollbook.schemas.config.train import TrainConfig, WeightsConfig
 from rollbook.schemas.config.values import Natural, Section
 from rollbook.schemas.errors import InputError
@@ -25,9 +26,11 @@ class Config(Section, frozen=True):
     prompts: PromptsConfig = PromptsConfig()
     rollout: RolloutConfig = RolloutConfig()
     reward: RewardConfig = RewardConfig()
+    selection: SelectionConfig = SelectionConfig()
     engine: EngineConfig = EngineConfig()
     sglang: SglangConfig = SglangConfig()
     train: TrainConfig = TrainConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
     weights: WeightsConfig = WeightsConfig()
     queue: QueueConfig = QueueConfig()
     supervisor: SupervisorConfig = SupervisorConfig()
@@ -37,7 +40,7 @@ class Config(Section, frozen=True):
     charts: ChartsConfig = ChartsConfig()
     retention: RetentionConfig = RetentionConfig()
 
-    def policy(self) -> Policy:
+    def policy(self, evaluate_from: int = 0) -> Policy:
         return Policy(
             groups=self.train.groups,
             steps=self.train.steps,
@@ -47,6 +50,8 @@ class Config(Section, frozen=True):
             max_pending=self.queue.max_pending,
             lease_seconds=self.queue.lease_seconds,
             progress_seconds=self.queue.progress_seconds,
+            max_filtered=self.queue.filter_budget(self.train.groups),
+            evaluation=self.evaluation.schedule(evaluate_from),
         )
 
     def own_engines(self) -> int:
@@ -79,6 +84,8 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
     for key, value in settings.items():
         if key not in KEYS:
             raise InputError(f"unknown config key {key}{_suggestion(key)}")
+        if key == "reward.parts" and isinstance(value, str):
+            value = rollout.parts_from_text(value)
         if isinstance(value, str | None) and isinstance(_DEFAULTS[key], tuple):
             value = re.findall(r"""[^\s,"']+""", (value or "").strip().removeprefix("[").removesuffix("]"))
         section, _, name = key.rpartition(".")
@@ -92,8 +99,13 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
         key, cause = key.partition("[")[0], cause.replace("`", "").replace(", got str", "")
         raise InputError(f"config key {key} cannot be {settings[key]!r}: {cause[0].lower()}{cause[1:]}") from None
     prompts.check(config.prompts)
+    rollout.check(config.rollout, config.reward, config.selection)
+    evaluation.check(config.evaluation)
     _check_engines(config)
     _check_cluster(config)
+    for key, name in config.train.teachers().items():
+        if "://" in name:
+            checked_url(name, f"a URL in config key {key}")
     return config
 
 

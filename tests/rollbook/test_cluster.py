@@ -36,7 +36,12 @@ def test_a_run_outlives_its_journal_s_leader_a_node_and_its_coordinator(project,
             run = rollbook.open(location)
 
             def status():
-                return training.until(lambda: time.sleep(0.1) or asyncio.run(connections.answers(run.folder)))
+                time.sleep(0.1)
+                return asyncio.run(ask())
+
+            async def ask():
+                async with connections.queue(run.folder, 60) as queue:
+                    return await queue.status()
 
             def roles():
                 return {report.role: report.pid for report in status().roles}

@@ -18,7 +18,7 @@ from rollbook.infra import rpc
 from rollbook.pipeline import packs
 from rollbook.pipeline.queue import Queue
 from rollbook.schemas.records import Prompt, Result, pack_tokens
-from tests.support.commands import Background, assert_clean, command, wait_for
+from tests.support.commands import ENVIRONMENT, Background, assert_clean, command, wait_for
 from tests.support.queues import group, lease, prompts, sample, version
 from tests.support.services import PROGRAMS, admin
 
@@ -119,6 +119,7 @@ async def test_a_large_commit_is_journalled_and_a_large_group_is_sent_as_a_refer
     assert dict(record.headers) == {"sequence": b"0", "content-type": b"application/json"}
     assert json.loads(record.value) == {
         "task_id": "s:0",
+        "sequence": 0,
         "run": run.folder.location,
         "pack": ref.pack,
         "row": 0,
@@ -133,6 +134,8 @@ async def test_a_coordinator_that_is_frozen_replaced_and_thawed_acknowledges_not
             await queue.submit("s", 0, prompts(1))
             old = connections.locate(run.folder)
             assert "already serving" in command(project, "serve", run.folder.name, code=2)
+            stranger = ENVIRONMENT | {connections.TOKEN: "not-the-token-of-this-run"}
+            assert "already serving" in command(project, "serve", run.folder.name, code=2, environment=stranger)
             first.process.suspend()
             with Background(project, "serve", run.folder.name):
                 assert (await queue.submit("s", 1, prompts(1))).count == 2  # the same caller finds the new one

@@ -3,6 +3,8 @@
 import errno
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +15,10 @@ import torch
 import rollbook
 from rollbook.consumers.analysis import rescoring
 from rollbook.infra.store import FileStore
-from rollbook.pipeline import checkpoints, compaction, moment
+from rollbook.pipeline import checkpoints, compaction, moment, snapshots
 from rollbook.pipeline.weights.hashing import digest
 from tests.support.commands import assert_clean, command, sets
+from tests.support.queues import lease, prompts, result
 from tests.support.runs import train_in_process, write_jsonl
 
 REWARDS = """
@@ -45,7 +48,8 @@ def contents(run):
 
 def replayed(run, name, settings=(), scores=None):
     with run.replaying(name, dict(settings), scores) as new:
-        train_in_process(new)
+        assert new.folder.is_claimed("train")
+    train_in_process(new)
     assert new.audit().problems == []
     return new
 
@@ -117,6 +121,31 @@ def test_a_fork_of_a_collected_run_takes_nothing_from_after_its_step(run, monkey
     assert (hashes(fork)[-1], fork.audit().problems) == ((step, expected[step]), [])
 
 
+def test_a_fork_of_a_fork_reads_its_own_prompts_and_not_its_grandparent_s(run, finished):
+    write_jsonl(finished / "other.jsonl", [{"prompt": "other"}])
+    second = run.fork("first", 2, {"prompts.path": "other.jsonl"}).fork("second", 1)
+    assert second.tasks().collect()["fate"].to_list() == ["trained"] * 2 + ["filtered"] * 6
+    with second.folder.log() as log:
+        assert snapshots.current(second.folder.store, log).ledger.sources["prompts"].cursor == ""
+
+
+def test_a_journal_that_was_cut_is_found_in_a_fork_and_in_a_copy_and_is_not_copied(run):
+    for made in (run.fork("fork", 2), run.copy("copy")):
+        with closing(sqlite3.connect(made.folder.journal, isolation_level=None)) as connection:
+            connection.execute("DELETE FROM log WHERE offset = (SELECT max(offset) FROM log)")
+        assert "journal.sqlite was cut" in made.audit().problems[0]
+        for call in (made.gc, made.samples, lambda made=made: made.copy("again")):
+            with pytest.raises(rollbook.DamagedError, match="was cut"):
+                call()
+
+
+async def test_a_copy_forgets_a_partial_that_was_replaced_while_it_was_made(run):
+    async with rollbook.create(run.folder.path, settings={"train.steps": 5}).queue() as queue:
+        await queue.submit("s", 0, prompts(1))
+        await queue.save([result(held, folder="partials") for held in await lease(queue)])
+    assert (len(run.audit().problems), run.copy("copy").audit().problems) == (1, [])
+
+
 def test_what_cannot_be_forked_is_refused_and_leaves_nothing(run):
     for out, step, settings, message in [
         ("fork", 5, {"train.steps": 9}, "published up to 4"),
@@ -133,24 +162,25 @@ def test_what_cannot_be_forked_is_refused_and_leaves_nothing(run):
 def test_two_checkpoints_remain_through_restarts_a_fork_and_a_full_disk(run, monkeypatch):
     expected, fork = hashes(run), run.fork("fork", 3, {"train.steps": 3})
     with run.replaying("again", {"train.checkpoint_every": 1}, None) as again:
-        for steps in (1, 1, 2, 3, 3):
-            train_in_process(again, steps)
-        assert checkpoints.steps(again.folder.store) == [2, 3]
-        put = FileStore.put
+        assert again.origin.kind == "replay"
+    for steps in (1, 1, 2, 3, 3):
+        train_in_process(again, steps)
+    assert checkpoints.steps(again.folder.store) == [2, 3]
+    put = FileStore.put
 
-        def full(store, name, parts, **options):
-            def half():
-                yield next(iter(parts))
-                raise OSError(errno.ENOSPC, "No space left on device")
+    def full(store, name, parts, **options):
+        def half():
+            yield next(iter(parts))
+            raise OSError(errno.ENOSPC, "No space left on device")
 
-            return put(store, name, half() if name.startswith("checkpoints") else parts, **options)
+        return put(store, name, half() if name.startswith("checkpoints") else parts, **options)
 
-        with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-            patch.setattr(FileStore, "put", full)
-            train_in_process(again)
-        assert len(list((again.folder.path / "checkpoints").iterdir())) == 2
-        assert checkpoints.newest(again.folder.store)[1].count == 3
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(FileStore, "put", full)
         train_in_process(again)
+    assert len(list((again.folder.path / "checkpoints").iterdir())) == 2
+    assert checkpoints.newest(again.folder.store)[1].count == 3
+    train_in_process(again)
     run.gc({"train.keep_checkpoints": 1})
     assert (checkpoints.steps(again.folder.store), hashes(again)) == ([3, 4], expected)
     assert (checkpoints.steps(run.folder.store), checkpoints.newest(fork.folder.store)[1].count) == ([4], 3)

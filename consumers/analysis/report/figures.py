@@ -7,7 +7,8 @@ import msgspec
 import polars as pl
 
 from rollbook.consumers.analysis import queries
-from rollbook.pipeline import archive, texts
+from rollbook.pipeline import archive, tallies, texts
+from rollbook.pipeline.evaluation_frame import evaluations
 from rollbook.pipeline.moment import Moment
 from rollbook.schemas.manifest import Manifest
 
@@ -21,8 +22,8 @@ _OF_STEP = ("mismatch", "clip_fraction", "seconds", "waited_seconds", "delta_byt
 
 
 def figures(name: str, manifest: Manifest, now: Moment, browsed: int, where: str | None) -> dict[str, Any]:
-    samples = archive.samples(now)
-    measured = samples.filter(~pl.col("reason").fill_null("").str.starts_with("evaluation"))
+    samples, tasks = archive.samples(now), archive.tasks(now).collect().lazy()
+    measured = samples.filter(~pl.col("task_id").str.starts_with(tallies.PREFIX))
     groups, steps = _groups(measured), archive.steps(now.accounts.versions).collect()
     origin = manifest.origin
     return {
@@ -35,7 +36,11 @@ def figures(name: str, manifest: Manifest, now: Moment, browsed: int, where: str
         "tokens": groups["tokens"].sum(),
         "errors": (groups["samples"] - groups["scored"]).sum(),
         "steps": _by_step(groups, steps),
-        **_fates(archive.tasks(now)),
+        "evaluations": evaluations(tasks, samples, manifest.config.evaluation.scoring())
+        .select("name", "step", "reward")
+        .collect()
+        .rows(),
+        **_fates(tasks),
         "time": _time(groups, steps),
         "bias": _bias(measured, groups),
         **_pass_rates(samples, groups),

@@ -32,8 +32,13 @@ function overview() {
 
 function byStep() {
   const series = (run, key) => run.steps.step.map((step, at) => [step, run.steps[key][at]]).filter((it) => it[1] !== null);
-  const chart = (key) => lineChart(RUNS.map((run) => series(run, key)), RUNS.map((run) => run.name));
-  return grid(Object.entries(CHARTS).map(([key, title]) => card(title, chart(key))));
+  const scores = (run, set) => run.evaluations.filter((it) => it[0] === set && it[2] !== null).map((it) => it.slice(1));
+  const chart = (title, line) => card(title, lineChart(RUNS.map(line), RUNS.map((run) => run.name)));
+  const sets = new Set(RUNS.flatMap((run) => run.evaluations.map((it) => it[0])));
+  return grid([
+    ...Object.entries(CHARTS).map(([key, title]) => chart(title, (run) => series(run, key))),
+    ...[...sets].map((set) => chart(`Reward on the evaluation set ${set}`, (run) => scores(run, set))),
+  ]);
 }
 
 function differences() {
