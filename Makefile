@@ -25,7 +25,7 @@ test-all: .venv/dev $(if $(MARK),,sglang services) $(if $(findstring sglang,$(MA
 kafka: .venv/dev
 	$(BIN)/python -m rollbook.infra.kafka.brokers $(BROKERS)
 
-# Kafka's jars, an S3 server and kcat. It needs Java 17, Maven and micromamba.
+# Kafka's jars, an S3 server, kcat and Compose. It needs Java 17, Maven and micromamba.
 services: .venv/dev .venv-services/ready
 	$(BIN)/python -c 'from rollbook.infra.kafka import brokers; brokers.fetch()'
 
@@ -64,5 +64,6 @@ $(BIN)/uv:
 	@touch $@
 
 .venv-services/ready:
-	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-services --channel conda-forge seaweedfs=4.18 kafkacat=1.7.1
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-services --channel conda-forge seaweedfs=4.18 kafkacat=1.7.1 \
+		docker-compose
 	@touch $@

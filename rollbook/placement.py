@@ -92,4 +92,6 @@ def _gpus(config: Config, job: Job, in_cluster: float) -> float:
         return told
     if not in_cluster or (config.engine.device if engine else config.train.device) == "cpu":
         return 0
-    return math.floor(1000 / math.ceil((config.own_engines() + 1) / in_cluster)) / 1000
+    if not engine and config.train.ranks > 1:
+        return config.train.ranks
+    return math.floor(1000 / math.ceil((config.own_engines() + config.train.ranks) / in_cluster)) / 1000

@@ -25,7 +25,7 @@ DUCKDB = """
 import sys
 sys.modules["rollbook"] = None
 import duckdb
-print(duckdb.sql(f"SELECT count(*), sum(len(tokens)) FROM '{sys.argv[1]}'").fetchone())
+print(duckdb.sql(f"SELECT count(*), sum(len(tokens)) FROM '{sys.argv[1]}'").fetchall()[0])
 """
 
 
@@ -117,7 +117,7 @@ def test_the_report_compares_runs_and_shows_replies_as_text(run, hostile, finish
         assert (charts.count(), charts.first.locator("circle").count()) == (6, 5)
         first = run.steps().collect()["reward"][0]
         assert charts.first.locator("title").first.text_content() == f"config, step 1: {first:.3g}"
-        assert page.locator("section", has_text="Selection bias").get_by_text("100% of 32").count() == 1
+        assert page.locator(".card", has_text="config: by source").get_by_text("100% of 32").count() == 1
         assert page.locator("#groups details").count() == 8
         page.get_by_role("searchbox").fill("PROMPTS:3")
         assert page.locator("#groups details").count() == 1
