@@ -50,7 +50,7 @@ def write(path: Path, count: int) -> None:
 
 def read(config: PromptsConfig) -> int:
     [source] = sources.open_sources(config)
-    return sum(sum(rows.total for rows in sources.load(blocks)) for _, blocks in source.windows(Place(), 0))
+    return sum(rows.total for _, loaded in source.windows(Place(), 0) for rows in loaded)
 
 
 def rows(config: PromptsConfig, limit: int | None = None) -> int:

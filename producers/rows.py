@@ -11,7 +11,7 @@ from rollbook.schemas.errors import InputError
 
 MAX_ROW_BYTES = 16 << 20
 MAX_DEPTH = 64
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 256 << 10
 TOO_LARGE = f"it is larger than {MAX_ROW_BYTES >> 20} MiB"
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 NOT_UTF8 = "it is not UTF-8 text; save the file as UTF-8"

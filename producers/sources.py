@@ -47,12 +47,26 @@ class PromptSource(NamedTuple):
     def epoch(self, start: Place, seed: int | None) -> Iterator[tuple[Row, Place]]:
         """The rest of an epoch's rows, each with the place after it. Without a seed they come in the files' order."""
         skip = start.row
-        for (part, block), blocks in self.windows(start, seed):
-            for index, row in enumerate(_mixed(blocks, skip, seed, start.epoch, part, block), skip + 1):
+        for (part, block), loaded in self.windows(start, seed):
+            for index, row in enumerate(_mixed(loaded, skip, seed, start.epoch, part, block), skip + 1):
                 yield row, Place(start.epoch, part, block, index)
             skip = 0
 
-    def windows(self, start: Place, seed: int | None) -> Iterator[tuple[tuple[int, int], list[Block]]]:
+    def windows(self, start: Place, seed: int | None) -> Iterator[tuple[tuple[int, int], list[Rows]]]:
+        """Each window's first part and block, and its rows, which last until the next is asked for."""
+        loaded: list[Rows] = []
+
+        def load(block: Block) -> Rows:
+            del loaded[:1]  # freed all at once, the last window's memory would go back to the system, and cost time
+            return block.load()
+
+        for first, blocks in self._cut(start, seed):
+            with ThreadPoolExecutor(_THREADS) as pool:
+                loaded = list(pool.map(load, blocks))
+            blocks.clear()
+            yield first, loaded
+
+    def _cut(self, start: Place, seed: int | None) -> Iterator[tuple[tuple[int, int], list[Block]]]:
         order = _order(len(self.parts), seed, start.epoch)
         window: list[Block] = []
         size, first = 0, (0, 0)
@@ -74,14 +88,8 @@ def _order(total: int, seed: int | None, *salt: int) -> np.ndarray:
     return np.arange(total) if seed is None else np.random.RandomState([seed, *salt]).permutation(total)
 
 
-def load(blocks: Sequence[Block]) -> list[Rows]:
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(lambda block: block.load(), blocks))
-
-
-def _mixed(blocks: Sequence[Block], skip: int, seed: int | None, *salt: int) -> Iterator[Row]:
+def _mixed(loaded: Sequence[Rows], skip: int, seed: int | None, *salt: int) -> Iterator[Row]:
     """A window's rows in their order, taken from each block many at a time."""
-    loaded = load(blocks)
     starts = np.cumsum([0, *(rows.total for rows in loaded)])
     order = _order(int(starts[-1]), seed, *salt)
     for begin in range(skip, len(order), _TAKEN_ROWS):

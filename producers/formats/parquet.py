@@ -13,7 +13,7 @@ from rollbook.producers import rows
 from rollbook.producers.rows import Block, Part, Row, Rows, parse_text, refuse
 from rollbook.schemas.errors import InputError, describe
 
-_BLOCKS_IN_ONE = 8  # each read has the footer to parse and pages to pass over, so a block is larger than one of text
+_BLOCKS_IN_ONE = 32  # each read has the footer to parse and pages to pass over, so a block is a large one
 _CELL_BYTES = 16  # what a cell takes in memory, however well it is encoded
 _FAILURES = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError, OverflowError)
 

@@ -28,6 +28,7 @@ from rollbook.schemas.errors import InputError
 
 _DELIMITERS = ",\t;|"
 _HEADER_LINES = 30  # within which the header must come
+_BLOCKS_IN_ONE = 4  # Arrow's reader costs a millisecond a call
 _HEADER_CHARACTERS = 1 << 16
 _QUOTE, _NEWLINE = b'"\n'
 _OBJECT_COLUMNS = ("metadata", "extra_info", "reward_model", "reward_spec", "responses_create_params")
@@ -73,7 +74,7 @@ def blocks(path: Path, name: str, header: Header) -> Iterator[Block]:
     with _opened(path) as file:
         lines = _lines(file)
         list(islice(lines, header.line))
-        while text := file.read(rows.BLOCK_BYTES):
+        while text := file.read(_BLOCKS_IN_ONE * rows.BLOCK_BYTES):
             data = _encoded(text + next(lines, ""))
             quotes = _positions(data, _QUOTE)
             if len(quotes) % 2:

@@ -38,7 +38,7 @@ def numbers(found):
 @pytest.fixture(params=["p.jsonl", "p.gz", "p.parquet", "p.csv", "p.json", "p.jsonl@[:200]"])
 def source(request, tmp_path, monkeypatch):
     """Many blocks and several windows."""
-    monkeypatch.setattr(rows, "BLOCK_BYTES", 120 if request.param == "p.parquet" else 100)
+    monkeypatch.setattr(rows, "BLOCK_BYTES", 30 if request.param == "p.parquet" else 100)
     monkeypatch.setattr(sources, "WINDOW_BYTES", 1000)
     (tmp_path / "p.gz").write_bytes(gzip.compress(write_jsonl(tmp_path / "p.jsonl", ROWS).read_bytes()))
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "p.parquet", row_group_size=70)
