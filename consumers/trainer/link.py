@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from anyio.from_thread import BlockingPortal
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from rollbook.consumers.models import sharding
@@ -23,6 +25,7 @@ from rollbook.pipeline.queue import Queue
 from rollbook.pipeline.weights.chain import Follower, Writer
 from rollbook.pipeline.weights.tensors import Weights
 from rollbook.schemas.config.train import WeightsConfig
+from rollbook.schemas.errors import InputError
 from rollbook.schemas.manifest import Manifest
 from rollbook.schemas.records import Batch, Cursor, Metrics, Version
 
@@ -87,7 +90,7 @@ class Link:
 
     def publish(
         self,
-        weights: PreTrainedModel | NamedTensors,
+        weights: Module | NamedTensors,
         step: int,
         *,
         dtype: Dtypes = None,
@@ -97,7 +100,11 @@ class Link:
         if step < self._published_before:
             return
         keep = self._head is not None
-        if isinstance(weights, PreTrainedModel):
+        if isinstance(weights, DistributedDataParallel):
+            weights = weights.module
+        if isinstance(weights, Module):
+            if not isinstance(weights, PreTrainedModel):
+                raise InputError("publish takes a Transformers model, or tensors under its checkpoint's names")
             rounding = {name: it for name in weights.state_dict() if (it := dtype_of(name, dtype))}
             weights = sharding.export(weights, rounding, keep=keep)
         named = weights.items() if isinstance(weights, Mapping) else weights

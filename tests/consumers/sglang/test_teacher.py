@@ -22,7 +22,9 @@ def url(sglang_server, tiny_model, monkeypatch):
     async def reset():
         await until_ready(sglang_server)
         async with client.connect(sglang_server.address) as direct:
-            await direct.command("update_weights_from_disk", {"model_path": str(tiny_model)})
+            await direct.command(
+                "update_weights_from_disk", {"model_path": str(tiny_model), "weight_version": "teacher"}
+            )
 
     asyncio.run(reset())
     monkeypatch.setenv(client.API_KEY, sglang_server.address.api_key)
