@@ -65,5 +65,5 @@ $(BIN)/uv:
 
 .venv-services/ready:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-services --channel conda-forge seaweedfs=4.18 kafkacat=1.7.1 \
-		docker-compose
+		docker-compose=5.5.1
 	@touch $@

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 
 import typer
@@ -22,10 +23,17 @@ for commands in (training, inspection, prompts, score, archives, analysis, daemo
 app.add_typer(delta.app, name="delta")
 
 
+def _leave_quickly() -> None:
+    """Triton reports what is left uncollected as leaks, which would bury a command's last words."""
+    gc.freeze()
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def main() -> None:
     # Torch and transformers make so many objects that the collector's defaults cost seconds at start and at exit.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    atexit.register(_leave_quickly)
     try:
         app(prog_name="rollbook")
     except (RollbookError, OSError) as error:

@@ -57,9 +57,7 @@ def run_to_end(path: str, claimed: AbstractContextManager["Run"]) -> None:
     if (origin := opened.origin) and origin.kind == "fork" and origin.hash:
         rebuilt = [version.hash for version in opened.published() if version.step == origin.step]
         if rebuilt and origin.hash not in rebuilt:
-            print(
-                f"The parent had deleted step {origin.step}, and replay rebuilt it with other rounding."
-            )
+            print(f"The parent had deleted step {origin.step}, and replay rebuilt it with other rounding.")
     if stopped_by:
         print(f"Stopped at step {status.step} of {status.steps}. Run the same command to go on.")
         raise typer.Exit(128 + stopped_by)

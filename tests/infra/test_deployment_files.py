@@ -15,7 +15,9 @@ from tests.support.services import PROGRAMS
 
 ROOT = Path(__file__).parents[2]
 COMPOSE, KUBERAY = (ROOT / "infra/deploy" / name for name in ("compose.yaml", "kuberay.yaml"))
-COMMANDS = [service["command"] for service in yaml.safe_load(COMPOSE.read_text())["services"].values() if "command" in service]
+COMMANDS = [
+    service["command"] for service in yaml.safe_load(COMPOSE.read_text())["services"].values() if "command" in service
+]
 
 
 @pytest.mark.parametrize("line", [*COMMANDS, yaml.safe_load(KUBERAY.read_text())["spec"]["entrypoint"]])
@@ -30,6 +32,7 @@ def test_each_command_and_its_settings_are_accepted(line):
 
 @pytest.mark.kafka
 def test_compose_accepts_its_file():
-    [program] = (path for path in PROGRAMS.parent.rglob("docker-compose") if path.is_file() and not path.is_symlink())
-    services = subprocess.check_output([program, "--file", COMPOSE, "config", "--services"], text=True).split()
+    services = subprocess.check_output(
+        [PROGRAMS / "docker-compose", "--file", COMPOSE, "config", "--services"], text=True
+    ).split()
     assert {"kafka-3", "serve", "trainer"} <= set(services)

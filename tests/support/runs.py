@@ -70,7 +70,14 @@ def train_in_process(run, steps=None):
     stored, said = run.folder.manifest(), []
     torch.set_num_threads(1)  # as the commands of these tests have
     with run.trainer() as link:
-        train(link, run.folder, stored, torch.device("cpu"), said.append, lambda: steps is not None and f"step {steps + 1}" in said[-1])
+        train(
+            link,
+            run.folder,
+            stored,
+            torch.device("cpu"),
+            said.append,
+            lambda: steps is not None and f"step {steps + 1}" in said[-1],
+        )
 
 
 async def collect(engine, request):
