@@ -6,10 +6,12 @@ here is transactional.
 """
 
 import os
+import socket
 import ssl
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 from kafka import KafkaConsumer, KafkaProducer, TopicPartition, errors
 
@@ -68,7 +70,24 @@ def translated(config: KafkaConfig) -> Iterator[None]:
     except (errors.KafkaError, OSError) as error:
         kind = InputError if isinstance(error, _REFUSALS) else UnavailableError
         cause = describe(error).replace(f"{type(error).__name__}: " * 2, f"{type(error).__name__}: ")
+        cause = _why_unreachable(config) if "Unable to bootstrap" in cause else cause
         raise kind(f"Kafka at {', '.join(config.brokers)} failed: {cause}") from None
+
+
+def _why_unreachable(config: KafkaConfig) -> str:
+    """The client gives one message for a closed port, a bad certificate and a wrong password."""
+    faults = []
+    for broker in config.brokers:
+        address = urlsplit(f"//{broker}")
+        try:
+            with socket.create_connection((address.hostname, address.port or 9092), timeout=2) as connection:
+                if config.tls:
+                    options(config)["ssl_context"].wrap_socket(connection, server_hostname=address.hostname).close()
+        except OSError as error:
+            faults.append(describe(error))
+        else:
+            return f"{broker} is up, but authentication failed; check kafka.tls, kafka.sasl and {PASSWORD}"
+    return faults[0]
 
 
 class _Renewed:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-SOLUTIONS = os.environ.get("GSM8K_SOLUTIONS")
+SOLUTIONS = Path(os.environ.get("ROLLBOOK_TEST_DATA", "absent"), "gsm8k_model_solutions_slice.jsonl")
 
 
 def score(folder, data, *arguments, code=0):
@@ -51,7 +51,7 @@ def test_a_file_with_no_readable_row_is_refused(tmp_path):
     assert said.startswith("error: no row of in.jsonl can be read; line 1: it is not a JSON object")
 
 
-@pytest.mark.skipif(not SOLUTIONS, reason="set GSM8K_SOLUTIONS to GSM8K's example_model_solutions.jsonl")
+@pytest.mark.skipif(not SOLUTIONS.is_file(), reason="ROLLBOOK_TEST_DATA names no folder of public files")
 def test_the_maths_reward_agrees_with_the_published_gsm8k_grades(tmp_path):
     rows = [json.loads(line) for line in Path(SOLUTIONS).read_text().splitlines()]
     graded = [(row["ground_truth"], it) for row in rows for it in row.values() if isinstance(it, dict)]
