@@ -22,10 +22,15 @@ class Entry(Struct, frozen=True):
     size: int
     footer_hash: str
     chunk_hashes: bytes  # 8 bytes for each column chunk, in the footer's order
-    packs: tuple[str, str]  # the least and the greatest name among those that it replaces
+    positions: dict[str, tuple[int, int]]  # the least and the greatest of each source's tasks
     last_step: int
     tokenizer_hash: str | None  # of the tokenizer that restores its texts
     dropped: bool = False  # only its tasks are left
+
+    def may_hold(self, task: str) -> bool:
+        source, _, position = task.rpartition(":")
+        least, greatest = self.positions.get(source, (0, -1))
+        return position.isdecimal() and len(position) < 20 and least <= int(position) <= greatest
 
 
 class _Sealed(Struct):

@@ -1,5 +1,6 @@
 """Moves settled groups from packs into tables, and drops the samples of old tables where that is asked for."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
@@ -45,20 +46,20 @@ def _write(store: Store, chunks: Sequence[Sequence[Account]], decoder: texts.Dec
     parts = (moment.rows(store, chunk, SCHEMA.names) for chunk in chunks)
     data = tables.serialise((tables.without_texts(part, decoder) if decoder else part for part in parts), SCHEMA)
     accounts = [account for chunk in chunks for account in chunk]
-    first, packs = accounts[0].sequence or 0, [account.group.pack for account in accounts if account.group]
+    first, positions = accounts[0].sequence or 0, defaultdict(list)
+    for source, _, position in (account.task.rpartition(":") for account in accounts):
+        positions[source].append(int(position))
     name, footer, hashes = _put(store, tables.FOLDER, first, data)
-    last_step = max(account.step or (account.group.since if account.group else 0) for account in accounts)
-    covered = (min(packs), max(packs))
     return Entry(
-        first,
-        first + len(accounts),
-        name,
-        len(data),
-        footer,
-        hashes,
-        covered,
-        last_step,
-        decoder.hash if decoder else None,
+        first=first,
+        end=first + len(accounts),
+        file=name,
+        size=len(data),
+        footer_hash=footer,
+        chunk_hashes=hashes,
+        positions={source: (min(found), max(found)) for source, found in positions.items()},
+        last_step=max(account.step or (account.group.since if account.group else 0) for account in accounts),
+        tokenizer_hash=decoder.hash if decoder else None,
     )
 
 

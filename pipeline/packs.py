@@ -70,7 +70,7 @@ def _from_tables(store: Store, refs: Sequence[GroupRef]) -> dict[str, tuple[pa.R
 
     found: dict[str, tuple[pa.RecordBatch, int]] = {}
     for entry in catalogue.read(store):
-        tasks = [ref.task for ref in refs if entry.packs[0] <= ref.pack <= entry.packs[1]]
+        tasks = [ref.task for ref in refs if entry.may_hold(ref.task)]
         if tasks and (rows := Table(store, entry).groups(pa.array(tasks, pa.large_string()))):
             found |= {task: (rows, row) for row, task in enumerate(rows.column("task_id").to_pylist())}
     return found

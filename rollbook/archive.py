@@ -47,17 +47,16 @@ class Archive:
 
     def samples(self) -> "pl.LazyFrame":
         """A row for each accepted sample, in order of acceptance. Each set of scores adds a column `reward_NAME`."""
-        from rollbook.pipeline import archive, scores
-
-        frame, keys = archive.samples(self._now()), ["sequence", "sample_index"]
-        for name in scores.sets(self.folder.store):
-            rewards = self.scores(name).select(*keys, **{f"reward_{name}": "reward"})
-            frame = frame.join(rewards, keys, how="left", maintain_order="left")
-        return frame
+        return self._samples(self._now())
 
     def task(self, id: str) -> "pl.DataFrame":
         """One task's samples. It has none unless its group was accepted."""
-        return self.samples().filter(task_id=id).collect()
+        now = self._now()
+        return (
+            self._samples(now._replace(entries=[it for it in now.entries if it.may_hold(id)]))
+            .filter(task_id=id)
+            .collect()
+        )
 
     def tasks(self) -> "pl.LazyFrame":
         """A row for each submitted task, with its fate."""
@@ -100,7 +99,7 @@ class Archive:
 
         if not (decoder := texts.decoder(self.folder.store)):
             raise InputError(f"{self.folder.location} has no {texts.FILE}")
-        return decoder.texts([list(tokens)], special=True)[0]
+        return decoder.text(tokens, special=True)
 
     def sql(self, query: str) -> "pl.LazyFrame":
         """Polars' SQL over the tables that have a method here."""
@@ -153,6 +152,15 @@ class Archive:
         from rollbook.pipeline.model_export import export
 
         return export(self.folder, self.published(), Path(out).expanduser(), step)
+
+    def _samples(self, now: "Moment") -> "pl.LazyFrame":
+        from rollbook.pipeline import archive, scores
+
+        frame, keys = archive.samples(now), ["sequence", "sample_index"]
+        for name in scores.sets(self.folder.store):
+            rewards = self.scores(name).select(*keys, **{f"reward_{name}": "reward"})
+            frame = frame.join(rewards, keys, how="left", maintain_order="left")
+        return frame
 
     def _frames(self) -> dict[str, Callable[[], "pl.LazyFrame"]]:
         return {it.__name__: it for it in (self.samples, self.tasks, self.steps, self.versions, self.evaluations)}
