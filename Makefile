@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python .venv --constraint constraints.txt
 
 SERVICES := kafka or ray or s3
+# It computes on every core, so it runs alone.
+DEMO := tests/rollbook/test_learning.py
 # pytest ends with 5 when a marker has no tests on one side.
 EITHER := || test $$? = 5
 
@@ -13,7 +15,8 @@ demo: .venv/plain
 	$(BIN)/rollbook demo
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 -m "not (slow or sglang or browser or $(SERVICES))"
+	$(BIN)/pytest --numprocesses 2 -m "not (slow or sglang or browser or $(SERVICES))" --ignore $(DEMO)
+	$(BIN)/pytest -m "not slow" $(DEMO)
 
 # Every test, or those of some markers: make test-all MARK=kafka
 test-all: .venv/dev $(if $(MARK),,sglang services) $(if $(findstring sglang,$(MARK)),sglang) \

@@ -1,8 +1,9 @@
 """The size of a compacted archive, and the time and memory of questions to a million samples.
 
 The peer is the same samples as slime dumps them, a `.pt` file for each step. It is read a file at a time, with the
-quick and unsafe unpickler, and a look-up stops at its file. The million repeats the real samples, so it serves for time
-and memory and not for size. Each question is asked in a new process, and timed after its imports.
+quick and unsafe unpickler, and a look-up, of the middle task, stops at its file. Each step of the million repeats the
+same real samples, so it serves for time and memory and not for size.
+Each question is asked in a new process, and timed after its imports.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import cycle, islice
 from pathlib import Path
 
 import bare_runs
@@ -26,14 +28,13 @@ from rollbook.schemas.records import Cursor, Metrics, Prompt, Result
 from rollbook.schemas.samples import Group, VersionSpan
 
 STRAW_BYTES = 9.0  # a token: int32 id, float32 logprob and a byte of mask
-PACK_GROUPS = 16
+PACK_GROUPS, STEP_GROUPS = 16, 125
 
 
 async def fill(folder: RunFolder, real: list[Group], steps: int, size: int, dumps: Path) -> None:
     """Take groups through the real queue, and dump the same ones."""
     import torch
 
-    as_lists = [[_slime_sample(group, sample) for sample in group.samples] for group in real]
     dumps.mkdir()
     async with rollbook.open(folder.location).queue() as queue:
         await queue.join_trainer("t")
@@ -66,20 +67,20 @@ async def fill(folder: RunFolder, real: list[Group], steps: int, size: int, dump
             cursor = (await queue.batch("t", cursor)).cursor
             metrics = Metrics(0.5, 0, 0.1, 0.01, 1e-4, 1.0, 8 * size, sum(it.tokens for it in groups), 5.0, False, 9.0)
             await queue.publish("t", bare_runs.version(step + 1, metrics))
-            rows = [
-                {key: list(it) if isinstance(it, list) else it for key, it in row.items()} | {"group_index": number}
-                for number in numbers
-                for row in as_lists[number % len(real)]
-            ]
-            torch.save({"rollout_id": step, "samples": rows}, dumps / f"{step}.pt")
+            if step and size == len(real):  # it holds the same as the first, and pickling it again takes minutes in all
+                (dumps / f"{step}.pt").hardlink_to(dumps / "0.pt")
+            else:
+                rows = [_slime_sample(n, group, sample) for n, group in enumerate(chosen) for sample in group.samples]
+                torch.save({"rollout_id": step, "samples": rows}, dumps / f"{step}.pt")
 
 
 def _at(sample, step):
     return replace(sample, versions=[VersionSpan(step, step, len(sample.tokens))])
 
 
-def _slime_sample(group: Group, sample) -> dict:
+def _slime_sample(number: int, group: Group, sample) -> dict:
     return {
+        "group_index": number,
         "prompt": json.loads(group.prompt),
         "label": group.label,
         "tokens": [*group.prompt_tokens.tolist(), *sample.tokens.tolist()],
@@ -134,9 +135,8 @@ def ask_peer(question: str, path: Path, task: int):
     if question == "reward by step":
         yield sum(sum(row["reward"] for row in rows) / len(rows) for rows in steps)
     elif question == "look-up by task":
-        yield next(
-            filter(None, (sum(it["response_length"] for it in rows if it["group_index"] == task) for rows in steps))
-        )
+        rows = next(islice(steps, task // STEP_GROUPS, None))
+        yield sum(row["response_length"] for row in rows if row["group_index"] == task % STEP_GROUPS)
     else:
         yield sum(map(len, steps))
 
@@ -172,10 +172,10 @@ def main() -> None:
             bytes_in(small.with_suffix(".dumps")) / tokens,
             "B",
         )
-        large, size = (options.keep or Path(scratch)) / "large", 125
+        large, size = (options.keep or Path(scratch)) / "large", STEP_GROUPS
         steps = options.samples // (size * generated_text.SAMPLES)
         if not large.exists():
-            tokens, seconds = build(large, real, tokenizer, steps, size)
+            tokens, seconds = build(large, list(islice(cycle(real), size)), tokenizer, steps, size)
             print(f"{options.samples} samples with {tokens / 1e6:.0f} million tokens were compacted in {seconds:.0f} s")
         for question in ("reward by step", "look-up by task", "report"):
             command = [sys.executable, __file__, "--answer"]

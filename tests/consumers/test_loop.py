@@ -20,7 +20,7 @@ def train(run, origin=None, **changes):
     run.folder.write_manifest(manifest := replace(manifest, config=config, origin=origin))
     with run.trainer() as link:
         loop.train(link, run.folder, manifest, torch.device("cpu"))
-    return [(version.step, version.hash) for version in run.versions()]
+    return [(version.step, version.hash) for version in run.published()]
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def run(tiny_model, tmp_path):
 
 
 def test_inherited_steps_are_retrained_under_their_own_settings(run):
-    before, stage = train(run, steps=2), Stage(2, run.config)
+    before, stage = train(run, steps=2), Stage(2, run.config, None)
     state, _ = checkpoints.read(run.folder.store, 2)
     first, _ = checkpoints.read(run.folder.store, 1)
     shutil.rmtree(run.folder.path / "checkpoints")
@@ -37,14 +37,14 @@ def test_inherited_steps_are_retrained_under_their_own_settings(run):
     after = train(run, Origin("fork", "", 2, 0, [stage]), steps=3, learning_rate=0.0, loss="gspo")
     assert digest(checkpoints.read(run.folder.store, 2)[0]) == digest(state)
     assert after == [*before, (3, before[-1][1])]
-    assert all(version.metrics.waited_seconds > 0 for version in run.versions()[1:])
+    assert all(version.metrics.waited_seconds > 0 for version in run.published()[1:])
 
 
 def test_a_fork_goes_on_from_the_published_weights_even_if_retraining_misses_them(run):
     before = train(run, steps=2)
     shutil.rmtree(run.folder.path / "checkpoints")
     astray = replace(run.config, train=replace(run.config.train, learning_rate=5e-3))
-    after = train(run, Origin("fork", "", 2, 0, [Stage(2, astray)]), steps=3, learning_rate=0.0)
+    after = train(run, Origin("fork", "", 2, 0, [Stage(2, astray, None)]), steps=3, learning_rate=0.0)
     assert after == [*before, (3, before[-1][1])]
 
 

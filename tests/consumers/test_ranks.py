@@ -74,7 +74,7 @@ def test_two_ranks_give_the_gradients_of_one_and_each_goes_on_from_the_other_s_c
 
 def test_a_user_s_sharded_trainer_publishes_whole_weights_under_the_checkpoint_s_names(folder):
     run, model = rollbook.open(folder / "run"), plain_model(folder / "mixtral")
-    assert run.versions()[0].hash == digest(weights_of(folder / "mixtral"))
+    assert run.published()[0].hash == digest(weights_of(folder / "mixtral"))
     with run.trainer() as trainer:
         [share] = trainer.dataset()
         found = {name: to_torch(tensor) for name, tensor in trainer.published().items()}

@@ -54,7 +54,7 @@ def test_an_asynchronous_run_that_is_killed_in_an_evaluation_makes_each_once_at_
     assert re.findall(r"^evaluation held at step (\d)", output, re.MULTILINE) == list("023")
     assert_clean(project / RUN, trained=6)
 
-    steps = {version.id: version.step for version in run.versions()}
+    steps = {version.id: version.step for version in run.published()}
     found = run.evaluations().collect()
     assert found.select("step", "prompts", "dead", "samples").rows() == [(step, 7, 1, 24) for step in (0, 2, 3)]
     for row in found.iter_rows(named=True):

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 def test_the_demo_learns_to_add(tmp_path):
     output = command(tmp_path, "demo", environment=os.environ)
     rewards = rollbook.open(tmp_path / "runs/demo").steps().collect()["reward"]
-    assert rewards.head(3).mean() < 0.5
+    assert rewards[0] < 0.5  # only the first step is sampled by the untrained model
     assert rewards.tail(5).mean() >= 0.7
     assert f"{rewards[0]:.3f} before (first step), {rewards.tail(5).mean():.3f} after" in output
     assert "as whole checkpoints" in output

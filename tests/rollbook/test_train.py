@@ -137,7 +137,7 @@ def test_a_live_run_has_one_owner_and_a_signal_stops_it_cleanly(finished, number
         wait_for(lambda: run.status().step > 6)
         if number == signal.SIGINT:
             assert "another train process" in command(finished, *arguments, code=2)
-            assert "another coordinator" in command(finished, "serve", RUN, code=2)
+            assert "a coordinator is already serving" in command(finished, "serve", RUN, code=2)
         assert re.search(r"^trainer +pid \d+", command(finished, "status", RUN), re.MULTILINE)
         assert run.audit().problems == []
         processes = training.process.children(recursive=True)

@@ -70,5 +70,5 @@ def test_ranks_listen_on_loopback_end_together_and_leave_a_run_that_one_rank_fin
         assert len(checkpoints.files(run.folder.store, 2)) == 2
         with run.trainer() as link:
             loop.train(link, run.folder, run.folder.manifest(), torch.device("cpu"))
-    assert [version.step for version in run.versions()] == [0, 1, 2, 3, 4]
+    assert [version.step for version in run.published()] == [0, 1, 2, 3, 4]
     assert_clean(tmp_path / "run", trained=12)
