@@ -117,13 +117,12 @@ def _stored_rows(now: Moment, columns: list[str], early: pl.Expr | None, limit: 
         if not _BULKY.union(*_SOURCES.values()).intersection(columns):
             yield table.read(columns)
             continue
-        passed = None if early is None else _passing(pl.DataFrame(table.read(tested)), early)
-        for part, end in enumerate(np.cumsum(table.sizes).tolist()):
-            mask = None if passed is None else passed[end - table.sizes[part] : end]
-            if mask is None or mask.any():
-                rows = table.read(columns, [part]).slice(0, limit)
-                rows = rows if mask is None else rows.filter(mask)
-                yield table.with_texts(rows) if "text" in columns else rows
+        if early is None:
+            parts = table.parts(columns)
+        else:
+            parts = table.pick(columns, _passing(pl.DataFrame(table.read(tested)), early))
+        for rows in (part.slice(0, limit) for part in parts):
+            yield table.with_texts(rows) if "text" in columns else rows
     accepted = now.accounts.with_groups()
     if early is not None and {"task_id", *tables.FATE.names}.issuperset(tested):
         accepted = [accepted[index] for index in np.flatnonzero(_passing(_fates(accepted), early))]

@@ -6,10 +6,12 @@ left out where its tokens decode to exactly that.
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
+from numpy.typing import NDArray
 
 from rollbook.infra.store import MissingError, Store
 from rollbook.pipeline import catalogue, texts
@@ -23,6 +25,7 @@ _ENCODINGS = {"logprobs.list.element": "BYTE_STREAM_SPLIT"} | dict.fromkeys(
     ("sequence", "number"), "DELTA_BINARY_PACKED"
 )
 _LEVEL = 9
+_FEW_COLUMNS, _BATCH_ROWS = 4, 256
 
 
 def serialise(parts: Iterable[pa.Table], schema: pa.Schema) -> memoryview:
@@ -69,10 +72,20 @@ class Table:
     def read(self, columns: Collection[str], parts: Sequence[int] | None = None) -> pa.Table:
         """Columns of some row groups, or of all. Texts that were left out are null."""
         parts = range(len(self.sizes)) if parts is None else parts
-        if self.entry.dropped and not set(columns) <= set(tables.OF_TASK):
-            raise InputError(f"the samples up to step {self.entry.last_step} were dropped under retention.sample_steps")
         self.verify(columns, parts)
-        return self._file.read_row_groups(list(parts), list(columns))
+        return self._file.read_row_groups(list(parts), list(columns), use_threads=len(columns) > _FEW_COLUMNS)
+
+    def pick(self, columns: Collection[str], mask: NDArray[np.bool_]) -> Iterator[pa.Table]:
+        """The rows that `mask` marks. A row group is decoded a little at a time, and only as far as it must be."""
+        for part, marks in enumerate(np.split(mask, np.cumsum(self.sizes)[:-1])):
+            if marks.sum() > _BATCH_ROWS:
+                yield self.read(columns, [part]).filter(marks)
+            elif marks.any():
+                self.verify(columns, [part])
+                batches = self._file.iter_batches(_BATCH_ROWS, [part], list(columns), use_threads=False)
+                starts = range(0, np.flatnonzero(marks)[-1] + 1, _BATCH_ROWS)
+                rows = [batch.filter(marks[at : at + len(batch)]) for at, batch in zip(starts, batches, strict=False)]
+                yield pa.Table.from_batches(rows)
 
     def with_texts(self, rows: pa.Table) -> pa.Table:
         if not self.entry.tokenizer_hash or not rows["text"].null_count:
@@ -85,15 +98,13 @@ class Table:
 
     def groups(self, tasks: pa.Array) -> pa.RecordBatch | None:
         """Those of the tasks that it holds, as a pack's rows."""
-        found = pc.is_in(self.read(["task_id"])["task_id"], tasks)
-        pieces, start = [], 0
-        for part, size in enumerate(self.sizes):
-            if pc.any(mask := found.slice(start, size)).as_py():
-                pieces.append(self.read(tables.PACKED, [part]).filter(mask))
-            start += size
+        found = pc.is_in(self.read(["task_id"])["task_id"], tasks).to_numpy()
+        pieces = list(self.pick(tables.PACKED, found))
         return tables.regroup(self.with_texts(pa.concat_tables(pieces))) if pieces else None
 
     def verify(self, columns: Collection[str], parts: Iterable[int]) -> None:
+        if self.entry.dropped and not set(columns) <= set(tables.OF_TASK):
+            raise InputError(f"the samples up to step {self.entry.last_step} were dropped under retention.sample_steps")
         leaves = [leaf for leaf, name in enumerate(self._leaves) if name in columns]
         for part in parts:
             group = self._file.metadata.row_group(part)
