@@ -37,6 +37,7 @@ class Rows(NamedTuple):
 class Block(NamedTuple):
     size: int  # about the bytes that it holds
     load: Callable[[], Rows]
+    serial: bool = False  # loading holds the interpreter's lock, so a second thread would only slow it
 
 
 Part = Callable[[], Iterator[Block]]  # blocks that can only be reached one after another

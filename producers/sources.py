@@ -5,7 +5,7 @@ An epoch shuffles a source's parts, reads their blocks a window at a time, and s
 
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -60,27 +60,22 @@ class PromptSource(NamedTuple):
             del loaded[:1]  # freed all at once, the last window's memory would go back to the system, and cost time
             return block.load()
 
-        for first, blocks in self._cut(start, seed):
-            with ThreadPoolExecutor(_THREADS) as pool:
-                loaded = list(pool.map(load, blocks))
-            blocks.clear()
-            yield first, loaded
-
-    def _cut(self, start: Place, seed: int | None) -> Iterator[tuple[tuple[int, int], list[Block]]]:
         order = _order(len(self.parts), seed, start.epoch)
-        window: list[Block] = []
+        window: list[Future[Rows]] = []
         size, first = 0, (0, 0)
-        for part in range(start.part, len(order)):
-            skip = start.block if part == start.part else 0
-            for number, block in islice(enumerate(self.parts[order[part]]()), skip, None):
-                first = first if window else (part, number)
-                window.append(block)
-                size += block.size
-                if size >= WINDOW_BYTES:
-                    yield first, window
-                    window, size = [], 0
-        if window:
-            yield first, window
+        with ThreadPoolExecutor(_THREADS) as pool, ThreadPoolExecutor(1) as single:
+            for part in range(start.part, len(order)):
+                skip = start.block if part == start.part else 0
+                for number, block in islice(enumerate(self.parts[order[part]]()), skip, None):
+                    first = first if window else (part, number)
+                    window.append((single if block.serial else pool).submit(load, block))  # while the next is found
+                    size += block.size
+                    if size >= WINDOW_BYTES:
+                        loaded, window, size = [it.result() for it in window], [], 0
+                        yield first, loaded
+            if window:
+                loaded = [it.result() for it in window]
+                yield first, loaded
 
 
 def _order(total: int, seed: int | None, *salt: int) -> np.ndarray:

@@ -32,7 +32,7 @@ class Lines:
         return [partial(self._part, start) for start in range(0, self._size, self._step)]
 
     def _part(self, start: int) -> Iterator[Block]:
-        yield Block(min(self._step, self._size - start), partial(self._load, start))
+        yield Block(min(self._step, self._size - start), partial(self._load, start), serial=True)
 
     def _load(self, start: int) -> Rows:
         with self._path.open("rb") as file:
@@ -88,7 +88,7 @@ def _block(name: str, first: int, data: bytes) -> Block:
         lines, values, convert = _parse(data, _line_ends(data))
         return numbered(name, _shifted(lines, first), values, convert)
 
-    return Block(len(data), load)
+    return Block(len(data), load, serial=True)
 
 
 def _shifted(lines: Sequence[int], first: int) -> Sequence[int]:

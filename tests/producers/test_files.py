@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from rollbook.producers import files, rows
 from rollbook.producers.files import PromptFile, fingerprint
 from rollbook.producers.formats import table
+from rollbook.producers.rows import parse_line
 from rollbook.schemas.errors import InputError
 
 ROWS = [
@@ -217,3 +218,30 @@ def test_the_fingerprint_covers_every_byte_of_small_files_and_samples_large_ones
     assert len({after_change(offset) for offset in (0, 100_000, 200_000, 999_999)}) == 4
     monkeypatch.setattr(files, "HASHED_BYTES", 200_000)
     assert after_change(100_000) == after_change(200_000) != after_change(0) != after_change(999_999)
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        *(
+            b'{"prompt": "x", "n": %s}' % n
+            for n in (b"1.0", b"1e2", b"NaN", b'"7"', b"true", b"null", b"9" * 20, b"01")
+        ),
+        *(b'{"prompt": "%s", "n": 1}' % text for text in (b"\xff", b"\\ud800", b"\\udc00", b"\t", b"\\u0000", b"\\x")),
+        b'{"prompt": 5, "n": 1}',
+        b'{"prompt": "x"}',
+        b'{"prompt": "x", "prompt": "y", "n": 1}',
+        b'{"prompt": "x", "n": 1, "more": 2}',
+        b"null",
+    ],
+)
+def test_a_line_among_regular_ones_means_what_it_means_alone(tmp_path, odd):
+    def outcome(read):
+        try:
+            return repr(read())
+        except InputError as error:
+            return str(error)
+
+    (path := tmp_path / "p.jsonl").write_bytes(b'{"prompt": "a", "n": 1}\n' * 3 + odd + b"\n")
+    found = [outcome(row.read) for row in PromptFile(path).in_order()]
+    assert found == ["{'prompt': 'a', 'n': 1}"] * 3 + [outcome(lambda: parse_line(odd))]
