@@ -36,6 +36,9 @@ class Learner:
     ) -> None:
         """Begin at `first`, the run's version 0, whose dtypes every later version keeps."""
         self._folder, self._first, self._device, self._ranks = folder, first, device, ranks
+        if device.type == "cpu":  # or else threads add up the gradients of a shared prompt in any order
+            torch.use_deterministic_algorithms(True, warn_only=True)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         self._sharded, self._precision = ranks.size > 1, config.train.precision
         self._dtypes = {name: DTYPES[tensor.dtype] for name, tensor in first.items()}
         dtype, main = loading.compute_dtype(self._precision, device, first), loading.main_dtype(first)

@@ -138,3 +138,17 @@ def test_an_unknown_logprob_is_taken_to_be_the_trainer_s_own(tiny_model):
     metrics = learner(tiny_model).step([group(samples=unknown)], 1)
     assert (metrics.loss, metrics.clip_fraction, metrics.mismatch, metrics.skipped) == (0, 0, None, False)
     assert metrics.gradient_norm > 0
+
+
+def test_threads_that_share_a_prompt_s_gradient_add_it_up_in_one_order(tiny_model):
+    rng, threads = np.random.default_rng(0), torch.get_num_threads()
+    groups = [group("t", (1, 2), [sample(n, rng.integers(258, size=1), rng.random()) for n in range(1500)])]
+    trained, found = learner(tiny_model, learning_rate=0.0), set()
+    torch.set_num_threads(2)
+    try:
+        for _ in range(8):
+            trained.step(groups, 1)
+            found.add(gradients(trained)["model.norm.weight"].numpy().tobytes())
+    finally:
+        torch.set_num_threads(threads)
+    assert len(found) == 1
