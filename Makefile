@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python .venv --constraint constraints.txt
 
 SERVICES := kafka or ray or s3
+CHOSEN := $(if $(MARK),($(MARK)) and )
+WITH_SERVICES := $(if $(MARK),$(if $(filter kafka ray s3 not,$(MARK)),services),services)
 # It computes on every core, so it runs alone.
 DEMO := tests/rollbook/test_learning.py
 # pytest ends with 5 when a marker has no tests on one side.
@@ -19,10 +21,9 @@ test: .venv/dev
 	$(BIN)/pytest -m "not slow" $(DEMO)
 
 # Every test, or those of some markers: make test-all MARK=kafka
-test-all: .venv/dev $(if $(MARK),,sglang services) $(if $(findstring sglang,$(MARK)),sglang) \
-		$(if $(filter kafka ray s3,$(MARK)),services)
-	$(BIN)/pytest -m "$(if $(MARK),($(MARK)) and )not ($(SERVICES))" $(EITHER)
-	tests/loopback $(BIN)/pytest -m "$(if $(MARK),($(MARK)) and )($(SERVICES))" $(EITHER)
+test-all: .venv/dev $(if $(MARK),$(findstring sglang,$(MARK)),sglang) $(WITH_SERVICES)
+	$(BIN)/pytest -m "$(CHOSEN)not ($(SERVICES))" $(EITHER)
+	$(if $(WITH_SERVICES),tests/loopback $(BIN)/pytest -m "$(CHOSEN)($(SERVICES))" $(EITHER))
 
 # Apache Kafka on loopback, until Ctrl-C: make kafka BROKERS=3
 kafka: .venv/dev

@@ -34,7 +34,7 @@ def export(frame: pl.LazyFrame, out: Path) -> int:
 def write_jsonl(frame: pl.LazyFrame, file: IO[bytes]) -> int:
     rows = 0
     for batch in _batches(frame):
-        batch.write_ndjson(file)
+        file.write(batch.write_ndjson().encode())
         rows += len(batch)
     return rows
 
@@ -43,9 +43,9 @@ def write_csv(frame: pl.LazyFrame, file: IO[bytes], *, mark: bool = False) -> in
     """Lists become JSON, and text that a spreadsheet would run gets an apostrophe. The `mark` tells one it is UTF-8."""
     schema, rows = frame.collect_schema(), 0
     frame = frame.select(_cell(name, kind) for name, kind in schema.items())
-    pl.DataFrame(schema=schema.names()).write_csv(file, include_bom=mark)
+    file.write(pl.DataFrame(schema=schema.names()).write_csv().encode("utf-8-sig" if mark else "utf-8"))
     for batch in _batches(frame):
-        batch.write_csv(file, include_header=False)
+        file.write(batch.write_csv(include_header=False).encode())
         rows += len(batch)
     return rows
 

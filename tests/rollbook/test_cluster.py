@@ -90,6 +90,10 @@ def test_a_run_outlives_its_journal_s_leader_a_node_and_its_coordinator(project,
     assert set(submitted) == set(samples["task_id"])
     for earlier in seen:
         assert samples.head(len(earlier)).select(UNCHANGING).equals(earlier.select(UNCHANGING))
+    assert run.gc().compacted == 2 * steps
+    fork = run.fork(f"s3://{BUCKET}/runs/fork", 5)
+    assert fork.samples().drop("sequence").collect().equals(samples.filter(pl.col("step") <= 5).drop("sequence"))
+    assert (fork.audit().problems, fork.status().step, len(fork.submit(["its own"]))) == ([], 5, 1)
     assert run.copy(project / "offline").samples().collect().equals(samples)
     assert rollbook.open(project / "offline").save_weights(project / "model").step == steps
 

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import signal
 import time
 from contextlib import suppress
 
@@ -25,6 +26,8 @@ def test_a_run_survives_the_death_of_each_role_and_of_all(project, staleness):
     rng, steps = random.Random(f"{SEED}/{staleness}"), 120
     settings = {"train.steps": steps, "train.max_staleness": staleness, "train.checkpoint_every": 7}
     settings |= {"rollout.workers": 1 + (staleness > 0), "rollout.max_new_tokens": 16}
+    if staleness:  # this one is also compacted as it goes, and its coordinator freezes instead of dying
+        settings |= {"retention.every_seconds": 5, "supervisor.silence_seconds": 6}
     run = rollbook.create(project / "run", project / "config.toml", settings)
     (project / "hold").touch()
     seen = []
@@ -39,7 +42,7 @@ def test_a_run_survives_the_death_of_each_role_and_of_all(project, staleness):
         with Background(project, "train", "--run", "run") as training:
             for victim in victims:
                 random_moment()
-                training.role(victim).kill()
+                training.role(victim).send_signal(signal.SIGSTOP if staleness and victim == "serve" else signal.SIGKILL)
             random_moment()
             processes = [training.process, *training.process.children(recursive=True)]
             for process in processes if victims else processes[:1]:  # the second time, only the supervisor
@@ -55,6 +58,7 @@ def test_a_run_survives_the_death_of_each_role_and_of_all(project, staleness):
     assert not samples.select("task_id", "sample_index").is_duplicated().any()
     assert dict(samples["step"].value_counts().rows()) == dict.fromkeys(range(1, steps + 1), 8)
     assert samples["lag"].max() <= staleness
+    assert (project / "run/tables").exists() == bool(staleness)
     for earlier in seen:
         assert samples.head(len(earlier)).select(UNCHANGING).equals(earlier.select(UNCHANGING))
     # A retrained step whose bits differed would have been published a second time.
