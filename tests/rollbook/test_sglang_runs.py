@@ -65,7 +65,7 @@ async def test_the_demo_learns_and_the_server_holds_the_trainer_s_weights_at_eve
         follower.advance(versions[:count])
         found, tensors = seen[client.label(version)], {name: to_torch(t) for name, t in follower.weights.items()}
         assert (len(found), found) == (182, sglang.llama_checksums(tensors, found))
-    log = (run.folder.logs / "engine-1.log").read_text()
+    log = (run.folder.logs / "attached-1.log").read_text()
     routes = {int(id): route for id, route in re.findall(r"serving version (\d+).*updated (in place|from disk)", log)}
     assert [routes[id] for id in (1, 2)] == ["from disk"] * 2
     assert {routes[version.id] for version in versions[4:-1]} == {"in place"}

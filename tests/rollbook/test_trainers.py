@@ -34,8 +34,8 @@ def test_the_example_trainer_ends_with_the_same_weights_after_kill_9(tiny_model,
     command = [sys.executable, "-c", KILLED_AT_STEP_3, EXAMPLE, "killed", "killed.safetensors"]
     assert subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, timeout=200).returncode == -9
     assert finish("killed") == ["step 3", "step 4"]
-    hashes = [(version.step, version.hash) for version in whole.versions()]
-    assert [(version.step, version.hash) for version in killed.versions()] == hashes
+    hashes = [(version.step, version.hash) for version in whole.published()]
+    assert [(version.step, version.hash) for version in killed.published()] == hashes
     assert len({hash for _, hash in hashes}) == 5
     assert_clean(tmp_path / "killed", trained=12)
     assert len(EXAMPLE.read_text().splitlines()) < 60
