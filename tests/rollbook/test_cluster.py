@@ -78,9 +78,10 @@ def test_a_run_outlives_its_journal_s_leader_a_node_and_its_coordinator(project,
             try:
                 print(f"work flowed {amid_work(lambda: brokers.kill(leader)):.1f} s after the leader was killed")
                 node = cluster.node_of(roles()["trainer"])
-                submitted.extend(run.submit(["acknowledged"] * 8))
+                submitted.extend(run.submit(["acknowledged"] * 6))
                 training.until(lambda: status().step > steps - 4)
                 cluster.kill(node)
+                submitted.extend(run.submit(["acknowledged"] * 2))
                 assert "Restarting trainer: its node was lost" in training.finish()
             finally:
                 brokers.start(leader)
