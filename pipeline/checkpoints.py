@@ -19,14 +19,14 @@ from rollbook.schemas.records import Cursor
 
 FORMAT = "1"
 _FORMAT_KEY = "rollbook.checkpoint"
-_FOLDER = "checkpoints"
+FOLDER = "checkpoints"
 _CURSOR, _SHARDS = "cursor", "shards"  # tensors and not metadata, so that the hash covers them
 Rows = Callable[[str, int], slice]  # given a tensor's name and how many rows it has
 logger = logging.getLogger(__name__)
 
 
 def name_of(step: int, shard: str | None = None) -> str:
-    return f"{_FOLDER}/{step:06d}{f'-{shard}' if shard else ''}.safetensors"
+    return f"{FOLDER}/{step:06d}{f'-{shard}' if shard else ''}.safetensors"
 
 
 def steps(store: Store) -> list[int]:
@@ -53,7 +53,7 @@ def write_shard(store: Store, state: Weights, step: int) -> str:
 def write(store: Store, state: Weights, cursor: Cursor, keep: int, shards: Sequence[str] = ()) -> None:
     """Complete a checkpoint whose shards are all stored, and only then delete those beyond the newest `keep`."""
     step, state = cursor.count, {**state, _CURSOR: _json(cursor)} | ({_SHARDS: _json(shards)} if shards else {})
-    store.sweep(_FOLDER)
+    store.sweep(FOLDER)
     _put(store, name_of(step), state, hashing.digest(state))
     own = {name_of(step, shard) for shard in (None, *shards)}
     kept = [other for other in steps(store) if other <= step][-keep:]
@@ -127,7 +127,7 @@ def _json(value: object) -> Tensor:
 
 def _listing(store: Store) -> dict[str, int]:
     """Each file, with its step."""
-    matches = (re.fullmatch(rf"{_FOLDER}/(\d+)(-\w+)?\.safetensors", name) for name in names(store, _FOLDER))
+    matches = (re.fullmatch(rf"{FOLDER}/(\d+)(-\w+)?\.safetensors", name) for name in names(store, FOLDER))
     return {match[0]: int(match[1]) for match in matches if match}
 
 

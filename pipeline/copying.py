@@ -8,16 +8,18 @@ from msgspec.structs import replace
 from rollbook.infra.log import Log
 from rollbook.infra.sqlite_log import SqliteLog
 from rollbook.infra.store import MissingError, Store, names
-from rollbook.pipeline import journal, packs, snapshots
+from rollbook.pipeline import catalogue, checkpoints, journal, packs, scores, snapshots, tables
 from rollbook.pipeline.audit import audit
 from rollbook.pipeline.folder import MODEL, RunFolder
 from rollbook.pipeline.founding import staged_run
+from rollbook.pipeline.weights import chain
 from rollbook.schemas.config.operations import KafkaConfig, NetworkConfig, RayConfig
 from rollbook.schemas.errors import DamagedError
 from rollbook.schemas.events import Unsaved
 
-_BEFORE_JOURNAL = (MODEL, "checkpoints", "catalogue", "tables", "tasks", "scores")  # these must not be ahead of it
-_AFTER_JOURNAL = ("partials", "packs", "versions", "kept")  # and it must not be ahead of these
+# The first must not be ahead of the journal, and the journal must not be ahead of the second.
+_BEFORE_JOURNAL = (MODEL, checkpoints.FOLDER, catalogue.FOLDER, tables.FOLDER, tables.TASKS_FOLDER, scores.FOLDER)
+_AFTER_JOURNAL = (packs.PARTIALS, packs.FOLDER, chain.FOLDER, chain.NOTES)
 _ROUNDS = 5  # a live run deletes files as they are copied, and each round has less to catch up on
 
 

@@ -20,8 +20,7 @@ from rollbook.pipeline.weights import chain
 from rollbook.schemas.config import Config
 from rollbook.schemas.errors import DamagedError
 
-_CHECKPOINTS = "checkpoints"
-_LISTED = (packs.FOLDER, packs.PARTIALS, tables.FOLDER, tables.TASKS_FOLDER, chain.FOLDER, _CHECKPOINTS)
+_LISTED = (packs.FOLDER, packs.PARTIALS, tables.FOLDER, tables.TASKS_FOLDER, chain.FOLDER, checkpoints.FOLDER)
 _SWEPT = (*_LISTED, catalogue.FOLDER, snapshots.FOLDER, scores.FOLDER)
 _STAGED_SECONDS = 3600.0  # a file that is still being written has been touched more lately
 
@@ -44,8 +43,9 @@ def collect(store: Store, log: Log, config: Config, *, dry_run: bool = False) ->
     now = moment.capture(store, log)
     if saved_steps and saved_steps[-1] > now.accounts.step:
         raise DamagedError(f"{log.name} was cut: it ends before the checkpoint of step {saved_steps[-1]}")
-    replaced = {account.group.pack for account in compaction.due(now) if account.group}
-    compacted, written = len(compaction.due(now)), 0
+    due = compaction.due(now)
+    replaced = {account.group.pack for account in due if account.group}
+    compacted, written = len(due), 0
     if dry_run:
         now.accounts.forget(now.accounts.compacted + compacted)
     else:
@@ -57,7 +57,7 @@ def collect(store: Store, log: Log, config: Config, *, dry_run: bool = False) ->
         *_of_packs(now, listed[packs.FOLDER] + listed[packs.PARTIALS], replaced, config.retention.orphan_seconds),
         *_of_tables(now, listed[tables.FOLDER] + listed[tables.TASKS_FOLDER]),
         *_of_versions(now, listed[chain.FOLDER], oldest),
-        *(Removal(it.name, it.size, "old checkpoint") for it in listed[_CHECKPOINTS] if it.name in surplus),
+        *(Removal(it.name, it.size, "old checkpoint") for it in listed[checkpoints.FOLDER] if it.name in surplus),
         *(Removal(entry.file, entry.size, "dropped samples") for entry in dropped),
     ]
     if not dry_run:

@@ -12,7 +12,8 @@ from rollbook.schemas.errors import DamagedError, InputError, RollbookError
 from rollbook.schemas.records import Metrics, Stored, Version
 
 FOLDER = "versions"
-_NOTE = "kept/versions-from-"
+NOTES = "kept"
+_NOTE = f"{NOTES}/versions-from-"
 ANCHOR_FORMAT = "1"
 _FORMAT_KEY = "rollbook.anchor"
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def oldest_kept(anchors: Sequence[int], newest: int, keep: int | None) -> int:
 
 def oldest(store: Store, versions: Sequence[Version]) -> int:
     """The files of earlier versions, bar version 0, may be gone: by the trainer's word, or by a collection's."""
-    notes = (name.removeprefix(_NOTE) for name in names(store, _NOTE.partition("/")[0]))
+    notes = (name.removeprefix(_NOTE) for name in names(store, NOTES))
     return max([versions[-1].oldest if versions else 0, *(int(note) for note in notes if note.isdecimal())])
 
 
