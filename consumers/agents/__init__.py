@@ -1,0 +1,1 @@
+"""Episodes of several turns: tools, environments, custom rollouts, and agents behind the gateway."""
