@@ -16,10 +16,11 @@ class Account(Struct, gc=False, array_like=True):
     reason: str | None = None
     leases: int = 0
     lease: int = 0
-    group: GroupRef | None = None  # its newest partial, then its result
+    group: GroupRef | None = None
     sequence: int | None = None  # once accepted
     step: int | None = None
     samples: int | None = None  # if the task has a number of its own
+    partial: tuple[GroupRef, ...] = ()
 
     @property
     def settled(self) -> bool:
@@ -66,10 +67,10 @@ class Accounts(Struct):
                         account.lease, account.leases = claim.number, account.leases + 1
             case e.Saved(partial):
                 if account := self._end_lease(Claim(partial.group.task, partial.lease), "leased"):
-                    account.group = partial.group
+                    account.partial = (*account.partial[: partial.part], partial.group)
             case e.Unsaved(tasks):
                 for task in filter(self.tasks.__contains__, tasks):
-                    self.tasks[task].group = None
+                    self.tasks[task].partial = ()
             case e.Released(claim, reason):
                 self._end_lease(claim, "pending", reason)
             case e.Died(claim, reason):
@@ -77,7 +78,7 @@ class Accounts(Struct):
             case e.Retried(tasks):
                 for task in tasks:
                     if account := self._move(task, "dead", "pending"):
-                        account.group = None  # the queue may drop a retried task's partial
+                        account.partial = ()  # the queue may drop a retried task's partial
             case e.Accepted():
                 self._accepted(event)
             case e.Dropped(task, reason):
@@ -112,7 +113,7 @@ class Accounts(Struct):
         self._expect("accepted group", event.sequence, self.accepted)
         fate: Fate = "filtered" if result.filtered else "ready"
         if account := self._end_lease(Claim(result.group.task, result.lease), fate, result.filtered):
-            account.group, account.sequence = result.group, event.sequence
+            account.group, account.sequence, account.partial = result.group, event.sequence, ()
             self.accepted += 1
             self._forget(account)
 

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 from polars.io.plugins import register_io_source
 
 from rollbook.pipeline import moment
@@ -21,6 +22,7 @@ SAMPLES = pl.Schema(
     {
         "task_id": pl.String(),
         "sample_index": pl.Int32(),
+        "rollout": pl.Int32(),
         "prompt_tokens": pl.List(pl.Int32),
         "tokens": pl.List(pl.Int32),
         "logprobs": pl.List(pl.Float32),
@@ -33,6 +35,7 @@ SAMPLES = pl.Schema(
         "step": pl.Int64(),
         "lag": pl.Int64(),
         **dict.fromkeys(["reason", "error", "text", "prompt", "label", "metadata", "details", "origin"], pl.String()),
+        **dict.fromkeys(["messages", "episode"], pl.String()),
         "seed": pl.Int64(),
         "sequence": pl.Int64(),
         "generate_seconds": pl.Float32(),
@@ -42,8 +45,10 @@ SAMPLES = pl.Schema(
 )
 _TASKS = ("task_id", "fate", "reason", "step", "leases", "origin", "sequence")
 _SPANS = {"loss_mask": ("mask_spans", "trained"), "versions": ("version_spans", "version")}
-_SOURCES = {name: (spans,) for name, (spans, _) in _SPANS.items()} | {"text": ("text", "tokens")}
-_BULKY = {"text", "prompt", "label", "metadata", "details", *(name for name, it in SAMPLES.items() if it.is_nested())}
+_FIRST_OF = {"prompt_tokens": ("own_prompt", "prompt_tokens"), "rollout": ("rollout", "sample_index")}
+_SOURCES = {name: (spans,) for name, (spans, _) in _SPANS.items()} | {"text": ("text", "tokens")} | _FIRST_OF
+_BULKY = {"text", "prompt", "label", "metadata", "details", "messages", "episode"}
+_BULKY |= {name for name, it in SAMPLES.items() if it.is_nested()}
 _KINDS = {int: pl.Int64(), float: pl.Float64(), bool: pl.Boolean()}
 _VERSIONS = {
     **dict.fromkeys(["version", "step", "delta_bytes", "anchor_bytes", "whole_bytes"], pl.Int64()),
@@ -113,8 +118,9 @@ def _scan(
 def _stored_rows(now: Moment, columns: list[str], early: pl.Expr | None, limit: int | None) -> Iterator[pa.Table]:
     """`early` is a test on small columns, which spares reading the bulky ones of rows that fail it."""
     tested = list(set(early.meta.root_names())) if early is not None else []
+    early = None if "rollout" in tested else early  # it is not stored as it is shown
     for table in now.tables():
-        if not _BULKY.union(*_SOURCES.values()).intersection(columns):
+        if not _BULKY.union(spans for spans, _ in _SPANS.values()).intersection(columns):
             yield table.read(columns)
             continue
         if early is None:
@@ -135,7 +141,13 @@ def _passing(frame: pl.DataFrame, test: pl.Expr) -> Any:
 
 
 def _column(rows: pa.Table, name: str) -> pl.Series:
-    values = _expand(rows[_SPANS[name][0]].combine_chunks(), _SPANS[name][1]) if name in _SPANS else rows[name]
+    if name in _SPANS:
+        values = _expand(rows[_SPANS[name][0]].combine_chunks(), _SPANS[name][1])
+    elif name in _FIRST_OF:
+        own, usual = (rows[source] for source in _FIRST_OF[name])
+        values = usual if own.null_count == len(own) else pc.coalesce(own, usual)
+    else:
+        values = rows[name]
     return pl.Series(name, values).cast(SAMPLES[name])
 
 

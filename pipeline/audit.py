@@ -84,8 +84,8 @@ class _GroupCheck:
             versions = {span.version for sample in group.samples for span in sample.versions}
             if (len(versions), group.since) != (1, tallies.name_and_step(account.task.rpartition(":")[0])[1]):
                 return "is of an evaluation, and has tokens of another version"
-        if len(group.samples) != (account.samples or self._samples):
-            return f"has {len(group.samples)} samples, not {account.samples or self._samples}"
+        if (count := len(group.rollouts())) != (account.samples or self._samples):
+            return f"has {count} samples, not {account.samples or self._samples}"
         for sample in group.samples:
             for span in sample.versions:
                 if self._steps.get(span.version) != span.step:
@@ -134,7 +134,7 @@ def _check_table(store: Store, entry: Entry, accepted: list[Account], check: _Gr
 
 def _check_passing_files(log: Log, store: Store, accounts: Accounts, saved_steps: list[int]) -> list[str]:
     """Partials, versions and checkpoints. A live run deletes these, so a fault counts only if the file is still due."""
-    partials = {(a.group.pack, a.group.hash) for a in accounts.tasks.values() if a.group and a.sequence is None}
+    partials = {(part.pack, part.hash) for account in accounts.tasks.values() for part in account.partial}
     bad_partials = {name: _failure(partial(packs.load, store, name, hash)) for name, hash in partials}
     bad_steps = {step: _failure(partial(checkpoints.verify, store, step)) for step in saved_steps}
     oldest = chain.oldest(store, accounts.versions)

@@ -113,7 +113,7 @@ class Coordinator:
             self._record(rules.lease(self._state, worker, request, limit))
             version = self._state.version.id if self._state.version else 0
             tasks = self._state.granted[request].values() if request in self._state.granted else ()
-            return [Lease(task.claim, task.prompt, task.group, version) for task in tasks if task.prompt]
+            return [Lease(task.claim, task.prompt, list(task.partial), version) for task in tasks if task.prompt]
 
         return await self._reply(await self._until(attempt, wait))
 

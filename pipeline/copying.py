@@ -48,7 +48,7 @@ def _forget_lost_partials(store: Store, log: Log) -> None:
     """A live run replaces its partials every few seconds, which is faster than they can be copied."""
     state = snapshots.current(store, log)
     lost = state.partial_packs.keys() - set(names(store, packs.PARTIALS))
-    if tasks := [task.id for task in state.ledger.tasks.values() if task.group and task.group.pack in lost]:
+    if tasks := [task.id for task in state.ledger.tasks.values() if any(it.pack in lost for it in task.partial)]:
         journal.Writer(log, journal.START, lambda entry: None).commit([Unsaved(tasks)])
 
 

@@ -85,7 +85,7 @@ def _compact(now: Moment, log: Log) -> tuple[int, int]:
 
 def _of_packs(now: Moment, files: list[File], replaced: set[str], orphan_seconds: float) -> Iterator[Removal]:
     accounts = now.accounts.tasks.values()
-    named = {account.group.pack for account in accounts if account.group}
+    named = {ref.pack for account in accounts for ref in (account.group, *account.partial) if ref}
     leased = {account.task for account in accounts if account.fate == "leased"}
     unfinished = {account.task for account in accounts if account.leases and account.sequence is None}
     for file in files:

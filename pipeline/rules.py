@@ -83,7 +83,7 @@ def lease(state: State, worker: str, request: str, limit: int) -> list[e.Event]:
     begun = (
         task
         for since in sorted(state.returned)
-        for task in sorted(state.returned[since].values(), key=lambda task: task.group is None)
+        for task in sorted(state.returned[since].values(), key=lambda task: not task.partial)
     )
     fresh = (task for priority in sorted(state.fresh, reverse=True) for task in state.fresh[priority].values())
     tasks = islice(chain(measured, begun, islice(fresh, admissible(state))), max(0, limit))
@@ -93,10 +93,12 @@ def lease(state: State, worker: str, request: str, limit: int) -> list[e.Event]:
 
 def save(state: State, partial: Result) -> list[e.Event]:
     task = state.holder(Claim(partial.group.task, partial.lease))
-    # A late copy of an earlier call must not replace a longer partial.
-    if task is None or partial.group.tokens <= (task.group.tokens if task.group else 0):
+    if task is None or partial.part < 0:
         return []
-    return [e.Saved(partial)]
+    replaced = task.partial[partial.part :]
+    # A new holder may start again, but a late copy of an earlier call must not replace what came after it.
+    late = task.advanced and replaced and (len(replaced) > 1 or partial.group.tokens <= replaced[0].tokens)
+    return [] if late or partial.part > len(task.partial) else [e.Saved(partial)]
 
 
 def complete(state: State, result: Result) -> list[e.Event]:

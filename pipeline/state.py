@@ -5,6 +5,7 @@ Evaluation tasks are indexed apart, so that nothing which fills a batch can see 
 """
 
 from collections import Counter, OrderedDict
+from collections.abc import Sequence
 from typing import Generic, TypeVar, assert_never
 
 from msgspec import Struct, json
@@ -42,7 +43,8 @@ class Task(Struct, array_like=True):
     prompt: Prompt | None  # dropped once the group is accepted
     fate: Fate = "pending"
     since: int | None = None  # None until it is admitted; then no token of it is from before this step
-    group: GroupRef | None = None  # its partial or, once ready, its result
+    group: GroupRef | None = None  # once it is ready
+    partial: Sequence[GroupRef] = ()
     attempts: int = 0
     lease: int = 0
     worker: str = ""
@@ -122,6 +124,7 @@ class State:
         self.partial_packs: Counter[str] = Counter()
         for task in self.ledger.tasks.values():
             self._index(task)
+            self.partial_packs.update(part.pack for part in task.partial)
 
     @property
     def version(self) -> Version | None:
@@ -165,11 +168,13 @@ class State:
                 self._leased(event)
             case e.Saved(partial):
                 task = self._take(partial.group.task)
-                task.group, task.advanced = partial.group, True
+                self._cut_partial(task, partial.part)
+                task.partial, task.advanced = [*task.partial, partial.group], True
+                self.partial_packs[partial.group.pack] += 1
                 self._put(task, "leased")
             case e.Unsaved(tasks):
                 for task in map(self._take, tasks):
-                    task.group = None
+                    self._cut_partial(task)
                     self._put(task, task.fate)
             case e.Released(claim, reason, spent):
                 task = self._take(claim.task)
@@ -190,6 +195,7 @@ class State:
                 self._close("stale")
             case e.Withdrawn(tasks):
                 for task in map(self._take, tasks):
+                    self._cut_partial(task)
                     if task.is_evaluation:
                         ledger.tallies[task.source].withdrawn += 1
                         self._settle(task.source)
@@ -249,7 +255,7 @@ class State:
         """The weights move on, so their dead tasks can no longer be retried."""
         self.ledger.tallies = {source: tally for source, tally in self.ledger.tallies.items() if tally.left}
         for id in list(self.dead.get(1, ())):
-            self._take(id)
+            self._cut_partial(self._take(id))
             self._close("dead")
 
     def _died(self, task: Task, reason: str) -> None:
@@ -267,8 +273,8 @@ class State:
             task = self._take(claim.task)
             if task.since is None:
                 task.since = step
-                if task.group and task.group.since < step:  # a retried task's tokens are too old for a new admission
-                    task.group = None
+                if any(part.since < step for part in task.partial):  # a retried task's tokens are too old by now
+                    self._cut_partial(task)
             task.lease, task.worker, task.request, task.advanced = claim.number, event.worker, event.request, False
             self.ledger.leases = claim.number
             self._put(task, "leased")
@@ -276,6 +282,8 @@ class State:
     def _accepted(self, event: e.Accepted) -> None:
         result = event.result
         task = self._take(result.group.task)
+        if task.partial:
+            self._cut_partial(task)
         self.ledger.accepted = event.sequence + 1
         self._receipts[task.id] = Receipt(result.lease, event.sequence)
         if len(self._receipts) > RECENT_RECEIPTS:
@@ -317,8 +325,13 @@ class State:
         buckets.add(key, task)
         if task.fate == "leased":
             self.granted.add(task.request, task)
-        if task.group and task.fate != "ready":
-            self.partial_packs[task.group.pack] += 1
+
+    def _cut_partial(self, task: Task, kept: int = 0) -> None:
+        for part in task.partial[kept:]:
+            self.partial_packs[part.pack] -= 1
+            if not self.partial_packs[part.pack]:
+                del self.partial_packs[part.pack]
+        task.partial = task.partial[:kept]
 
     def _take(self, id: str) -> Task:
         task = self.ledger.tasks.pop(id)
@@ -326,10 +339,6 @@ class State:
         buckets.remove(key, task)
         if task.fate == "leased":
             self.granted.remove(task.request, task)
-        if task.group and task.fate != "ready":
-            self.partial_packs[task.group.pack] -= 1
-            if not self.partial_packs[task.group.pack]:
-                del self.partial_packs[task.group.pack]
         return task
 
     def _place(self, task: Task) -> tuple[Buckets[int], int]:

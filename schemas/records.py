@@ -108,7 +108,7 @@ class Claim(Struct, frozen=True, array_like=True):
 class Lease(Struct, frozen=True):
     claim: Claim
     prompt: Prompt
-    partial: GroupRef | None
+    partial: list[GroupRef]  # its parts, in order
     version: int  # new tokens must come from this version or a later one
 
 
@@ -118,7 +118,8 @@ class Result(Struct, frozen=True, array_like=True):
     lease: int
     group: GroupRef
     filtered: str | None = None  # why a finished group is to be kept but not trained on
-    rewards: list[float | None] = []  # of a finished group's samples, with None for an error
+    rewards: list[float | None] = []  # of a finished group's rollouts, with None for an error
+    part: int = 0  # of a partial: how many of the parts saved before stay. Episodes save only what is new
 
 
 class Receipt(Struct, frozen=True, array_like=True):

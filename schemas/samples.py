@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,10 @@ class Sample(Struct, frozen=True, eq=False):
     experts: NDArray[np.int16] | None = None  # a row for each position, from the prompt's first
     error: str | None = None  # why it has no reward; it is then kept, and not trained on
     details: str = "{}"  # JSON: the parts of its reward, and whatever else the reward returned
+    rollout: int | None = None  # of an episode: its place in the group. Its samples are neighbours, with one reward
+    own_prompt: NDArray[np.int32] | None = None  # what it was given in place of its group's prompt
+    messages: str | None = None  # JSON: the conversation up to its last turn
+    episode: str | None = None  # JSON: a `Summary`, or in a partial an entry of the transcript
 
     def loss_mask(self) -> NDArray[np.bool_]:
         return np.repeat(np.array([span.trained for span in self.mask], bool), [span.length for span in self.mask])
@@ -59,6 +63,14 @@ class Group(Struct, frozen=True, eq=False):
     @property
     def tokens(self) -> int:
         return sum(len(sample.tokens) for sample in self.samples)
+
+    def rollouts(self) -> list[list[Sample]]:
+        """The samples that count as one. Rewards judge the last of each."""
+        runs = groupby(self.samples, lambda it: it.index if it.rollout is None else it.rollout)
+        return [list(samples) for _, samples in runs]
+
+    def prompt_of(self, sample: Sample) -> NDArray[np.int32]:
+        return self.prompt_tokens if sample.own_prompt is None else sample.own_prompt
 
     @property
     def since(self) -> int:
@@ -82,6 +94,10 @@ _SAMPLE = pa.struct(
         ("routed_experts", pa.large_list(pa.large_list(pa.int16()))),
         ("error", pa.large_string()),
         ("details", pa.large_string()),
+        ("rollout", pa.int32()),
+        ("own_prompt", pa.large_list(pa.int32())),
+        ("messages", pa.large_string()),
+        ("episode", pa.large_string()),
     ]
 )
 SCHEMA = pa.schema(
@@ -131,6 +147,10 @@ def lay_out(groups: Sequence[Group]) -> pa.RecordBatch:
         _matrices([sample.experts for sample in samples]),
         pa.array([sample.error for sample in samples], pa.large_string()),
         pa.array([sample.details for sample in samples], pa.large_string()),
+        pa.array([sample.rollout for sample in samples], pa.int32()),
+        pa.array([sample.own_prompt for sample in samples], pa.large_list(pa.int32())),
+        pa.array([sample.messages for sample in samples], pa.large_string()),
+        pa.array([sample.episode for sample in samples], pa.large_string()),
     ]
     columns = [
         [group.task for group in groups],
@@ -149,7 +169,7 @@ def from_arrow(batch: pa.RecordBatch) -> list[Group]:
     """The groups of a batch. Their arrays are read-only views of it."""
     tasks, prompt_tokens, prompts, labels, metadata, generating, scoring, nested = batch.columns
     index, seed, tokens, logprobs, versions, masks, finish_reason, reward, text, *rest = nested.flatten().flatten()
-    experts, errors, details = rest
+    experts, errors, details, rollouts, own_prompts, messages, episodes = rest
     samples = list(
         map(
             Sample,
@@ -165,6 +185,10 @@ def from_arrow(batch: pa.RecordBatch) -> list[Group]:
             _unpack_matrices(experts),
             errors.to_pylist(),
             details.to_pylist(),
+            rollouts.to_pylist(),
+            _unpack_vectors(own_prompts),
+            messages.to_pylist(),
+            episodes.to_pylist(),
         )
     )
     return list(
@@ -193,13 +217,17 @@ def _fault(group: Group, finished: bool) -> str | None:
             return f"sample {index} has {length} tokens and {len(sample.logprobs)} logprobs"
         if not _covers(sample.versions, length) or not _covers(sample.mask, length):
             return f"the version or mask spans of sample {index} do not cover its {length} tokens"
-        if sample.experts is not None and len(sample.experts) >= len(group.prompt_tokens) + length:
+        if sample.experts is not None and len(sample.experts) >= len(group.prompt_of(sample)) + length:
             return f"sample {index} has routed experts for more positions than it has"
-        if finished and (sample.finish_reason not in ("stop", "length") or not length):
+        if finished and not (length and sample.finish_reason in ("stop", "length")) and not _failed_episode(sample):
             return f"sample {index} is not finished"
         if finished and (not sample.error if sample.reward is None else not math.isfinite(sample.reward)):
             return f"sample {index} has the reward {sample.reward}"
     return None
+
+
+def _failed_episode(sample: Sample) -> bool:
+    return sample.episode is not None and sample.reward is None
 
 
 def _covers(spans: Sequence[VersionSpan | MaskSpan], length: int) -> bool:
@@ -232,6 +260,12 @@ def _unpack_matrices(lists: pa.Array) -> list[NDArray[np.int16] | None]:
     if lists.null_count == len(lists):
         return [None] * len(lists)
     return [it.values.flatten().to_numpy().reshape(len(it), -1) if it.is_valid else None for it in lists]
+
+
+def _unpack_vectors(lists: pa.Array) -> list[NDArray[np.int32] | None]:
+    if lists.null_count == len(lists):
+        return [None] * len(lists)
+    return [it.values.to_numpy() if it.is_valid else None for it in lists]
 
 
 def _split(lists: pa.Array, values: Any) -> list[Any]:

@@ -37,7 +37,7 @@ class Outbox:
             waiting, sent, self._waiting, self._sent = self._waiting, self._sent, [], asyncio.Event()
             refs = await asyncio.to_thread(packs.write, self._store, [group for _, group, _ in waiting])
             results = [
-                Result(claim.number, ref, why, [sample.reward for sample in group.samples])
+                Result(claim.number, ref, why, [samples[-1].reward for samples in group.rollouts()])
                 for (claim, group, why), ref in zip(waiting, refs, strict=True)
             ]
             for result, receipt in zip(results, await self._queue.complete(results), strict=True):

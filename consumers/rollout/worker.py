@@ -201,7 +201,7 @@ class Worker:
         task, sizes = lease.claim.task, (sampling.max_new_tokens, len(lease.prompt.tokens))
         if lease.partial:
             try:
-                [group] = await asyncio.to_thread(packs.read, self._store, [lease.partial])
+                [group] = await asyncio.to_thread(packs.read, self._store, lease.partial)
                 return [Draft.resume(sample, *sizes) for sample in group.samples]
             except DamagedError as error:
                 logger.warning("task %s starts again: %s", task, error)

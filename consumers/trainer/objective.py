@@ -80,7 +80,7 @@ class Objective:
         if self._config.kl:
             values = values + self._config.kl * kl
         if self._average == "samples":
-            values = values / tokens.lengths
+            values = values / tokens.lengths * column(np.array([row.weight for row in rows], np.float32))[place]
         mismatch = (logprobs.detach() - sampled).abs().sum()
         return Terms(values.sum(), clipped.sum(), kl.sum(), (place >= 0).sum(), mismatch, (~stored.isnan()).sum())
 

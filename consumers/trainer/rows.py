@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain, compress
 from statistics import fmean
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class Row(NamedTuple):
     sample: Sample
     advantage: float
     group: Group | None = None
+    weight: float = 1.0  # its share of its rollout, by trained tokens
 
     @property
     def length(self) -> int:
@@ -33,7 +34,7 @@ class Totals(NamedTuple):
     """Of a whole batch, on every rank."""
 
     tokens: int  # that are trained
-    samples: int  # that have such a token
+    samples: int  # that have such a token; those of one rollout count as one
     reward: float  # the mean
 
 
@@ -45,19 +46,29 @@ def rows_of(groups: Sequence[Group], advantages: Advantages) -> list[Row]:
     """The samples that have a reward. Within a group they come by length, so that neighbours need little padding."""
     rows: list[Row] = []
     for group in groups:
-        prompt = tuple(group.prompt_tokens.tolist())
-        if samples := [sample for sample in group.samples if sample.reward is not None]:
-            values = advantages([sample.reward or 0.0 for sample in samples])
-            if len(values) != len(samples):
-                raise InputError(f"{len(values)} advantages were returned for {len(samples)} rewards")
-            made = (Row(prompt, sample, float(value), group) for sample, value in zip(samples, values, strict=True))
-            rows += sorted(made, key=lambda row: row.length)
+        if rollouts := [samples for samples in group.rollouts() if samples[-1].reward is not None]:
+            values = advantages([samples[-1].reward or 0.0 for samples in rollouts])
+            if len(values) != len(rollouts):
+                raise InputError(f"{len(values)} advantages were returned for {len(rollouts)} rewards")
+            prompt = tuple(group.prompt_tokens.tolist())
+            made = (_rows_of_rollout(group, prompt, *pair) for pair in zip(rollouts, values, strict=True))
+            rows += sorted(chain.from_iterable(made), key=lambda row: (row.prompt, row.length))
     return rows
 
 
+def _rows_of_rollout(group: Group, prompt: tuple[int, ...], samples: list[Sample], advantage: float) -> list[Row]:
+    rows = [
+        Row(prompt if it.own_prompt is None else tuple(it.own_prompt.tolist()), it, float(advantage), group)
+        for it in samples
+    ]
+    trained = sum(row.trained for row in rows)
+    return [row._replace(weight=row.trained / trained if trained else 1 / len(rows)) for row in rows]
+
+
 def totals(rows: Sequence[Row]) -> Totals:
-    trained = [row.trained for row in rows]
-    return Totals(sum(trained), sum(map(bool, trained)), fmean([row.sample.reward or 0.0 for row in rows] or [0.0]))
+    trained, weights = [row.trained for row in rows], [row.weight for row in rows]
+    reward = fmean([row.sample.reward or 0.0 for row in rows], weights) if rows else 0.0
+    return Totals(sum(trained), round(sum(compress(weights, trained))), reward)
 
 
 def runs(rows: Sequence[Row], count: int) -> list[list[Row]]:

@@ -103,7 +103,7 @@ async def test_a_hard_kill_costs_only_the_tokens_since_the_last_save(rig):
     async with rig.coordinator(1, max_attempts=1) as queue:
         rig.hang_at(30)
         async with rig.worker(max_new_tokens=40, save_seconds=0.02):
-            await until(lambda: (saved := queue._state.ledger.tasks["s:0"].group) and saved.tokens == 60)
+            await until(lambda: (saved := queue._state.ledger.tasks["s:0"].partial) and saved[0].tokens == 60)
         rig.engine.hook = None
         async with rig.worker(max_new_tokens=40):
             await rig.reaches(ready=1)

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import AsyncExitStack, closing
 
 import pytest
+from msgspec.structs import replace
 
 from rollbook.infra import rpc
 from rollbook.infra.sqlite_log import SqliteLog
@@ -83,7 +84,7 @@ async def test_begun_tasks_come_first_and_then_fresh_ones_by_priority(rig):
     await queue.submit("high", 0, prompts(1, priority=5))
     leases = await lease(queue)
     assert [it.claim.task for it in leases] == ["low:1", "low:0", "high:0", "low:2"]
-    assert leases[0].partial == result(begun, folder="partials").group
+    assert leases[0].partial == [result(begun, folder="partials").group]
 
 
 async def test_a_repeated_lease_request_gets_the_same_leases_even_after_a_restart(rig):
@@ -178,8 +179,29 @@ async def test_a_late_shorter_partial_does_not_replace_a_longer_one(rig):
     await queue.save(saves[2:])
     await queue.release([held.claim], "stopped")
     queue = await rig.start()
-    assert (await lease(queue))[0].partial.tokens == 9
+    assert (await lease(queue))[0].partial[0].tokens == 9
     assert names(rig.store, "partials") == [saves[1].group.pack]
+
+
+async def test_a_partial_grows_by_parts_which_only_a_new_holder_may_cut(rig):
+    async def save(held, *parts):
+        saves = [replace(result(held, tokens=1, folder="partials"), part=part) for part in parts]
+        saves = [replace(it, group=replace(it.group, pack=f"partials/{it.lease}-{it.part}")) for it in saves]
+        for it in saves:
+            rig.store.put(it.group.pack, [b""])
+        await queue.save(saves)
+        await queue.release([held.claim], "stopped")
+
+    queue = await rig.start()
+    await queue.submit("s", 0, prompts(1))
+    await save(*await lease(queue), 0, 1, 2, 0, 2, 7)
+    queue = await rig.start()
+    [held] = await lease(queue)
+    assert [part.pack for part in held.partial] == ["partials/1-0", "partials/1-1", "partials/1-2"]
+    await save(held, 1)
+    queue = await rig.start()
+    assert [part.pack for part in (await lease(queue))[0].partial] == ["partials/1-0", "partials/2-1"]
+    assert not {"partials/1-1", "partials/1-2"} & set(names(rig.store, "partials"))
 
 
 async def test_named_cursors_are_independent_and_durable(rig):

@@ -169,7 +169,7 @@ async def test_a_restarted_worker_s_evaluation_tasks_go_on_from_their_partials(r
     await queue.save([partial := result(begun, folder="partials")])
     await queue.join_worker("w/2")
     found = {it.claim.task: it.partial for it in await lease(await rig.restart(), 2, "w/2")}
-    assert found == {"eval-a-0:0": None, "eval-a-0:1": partial.group}
+    assert found == {"eval-a-0:0": [], "eval-a-0:1": [partial.group]}
 
 
 async def test_prompts_that_die_are_counted_and_are_not_retried_on_other_weights(rig):
