@@ -4,7 +4,9 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -24,15 +26,59 @@ async def race(*work: Awaitable[Any]) -> None:
 
 
 async def abandonable(function: Callable[..., T], *arguments: Any) -> T:
-    """Run a blocking call in a thread that neither a cancellation nor the process's exit waits for."""
-    future: Future[T] = Future()
+    with Strand() as strand:
+        return await strand.call(partial(function, *arguments))
 
-    def call() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(function(*arguments))
-            except BaseException as error:
-                future.set_exception(error)
 
-    threading.Thread(target=call, daemon=True).start()
-    return await asyncio.wrap_future(future)
+class Strand:
+    """Runs blocking calls in turn, in a thread that neither a cancellation nor the process's exit waits for."""
+
+    def __enter__(self) -> "Strand":
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        threading.Thread(target=self._serve, daemon=True).start()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._calls.put(None)
+
+    async def call(self, function: Callable[[], T]) -> T:
+        future: Future[T] = Future()
+        self._calls.put((future, function))
+        return await asyncio.wrap_future(future)
+
+    def _serve(self) -> None:
+        for future, function in iter(self._calls.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except BaseException as error:
+                    future.set_exception(error)
+
+
+class Batcher(Generic[T]):
+    """Items that come while one batch is being sent share the next. Only `run` sends, so batches never overlap."""
+
+    def __init__(self, send: Callable[[list[T]], Awaitable[None]]) -> None:
+        self._send = send
+        self._waiting: list[T] = []
+        self._sent = asyncio.Event()  # set once those now waiting are sent
+        self._last: asyncio.Event | None = None
+        self._work = asyncio.Event()
+
+    async def send(self, *items: T) -> None:
+        """They are sent even if this call is cancelled."""
+        self._waiting += items
+        self._last = self._sent
+        self._work.set()
+        await self._sent.wait()
+
+    async def drain(self) -> None:
+        if self._last:
+            await self._last.wait()
+
+    async def run(self) -> None:
+        while await self._work.wait():
+            self._work.clear()
+            waiting, sent, self._waiting, self._sent = self._waiting, self._sent, [], asyncio.Event()
+            await self._send(waiting)
+            sent.set()

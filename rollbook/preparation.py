@@ -53,6 +53,7 @@ def plan(folder: RunFolder, config: Config) -> Iterator[Plan]:
     if folder.exists():
         manifest = _revise(folder, config)
         check_training(config, folder.model)
+        check_agent(manifest, folder.model)
         if config.evaluation.sets:
             evaluation.load(source.load_tokenizer(folder.model), manifest)
         yield Plan(manifest, None, [])
@@ -63,11 +64,12 @@ def plan(folder: RunFolder, config: Config) -> Iterator[Plan]:
     notices = [it for one in prompts for it in (*one.notices, *look_over(one.in_order(), one.name, config.prompts))]
     labelled, prefix = needs_label(config), topics.prefix_for(folder, config.kafka)
     with tempfile.TemporaryDirectory(prefix="rollbook-") as scratch:
-        facts = source.adopt(source.locate(config.model), Path(scratch))
+        facts = source.adopt(source.locate(config.model), Path(scratch), config.prompts)
         manifest = Manifest(FORMAT, secrets.token_hex(8), config, facts, prompts_hash(config), labelled, prefix)
         if prefix:
             topics.ensure(manifest, create=False)
         check_training(config, Path(scratch))
+        check_agent(manifest, Path(scratch))
         intake = Intake(tokenizer := source.load_tokenizer(Path(scratch)), manifest)
         evaluation.load(tokenizer, manifest)
         first = [prompt for one in prompts for prompt in intake.try_out(one.in_order(), one.name)]
@@ -157,3 +159,12 @@ def check_training(config: Config, model: Path) -> None:
 
         objective.Objective(config)
         teachers.check(config, model)
+
+
+def check_agent(manifest: Manifest, model: Path) -> None:
+    if manifest.config.agent.drivers():
+        from rollbook.consumers.agents.assembly import episodes  # it imports transformers
+
+        made = episodes(manifest, source.load_tokenizer(model))
+        with start_blocking_portal() as portal, portal.wrap_async_context_manager(made):
+            pass

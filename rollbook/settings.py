@@ -8,7 +8,7 @@ from os.path import abspath
 from pathlib import Path
 from typing import Any
 
-from rollbook.schemas.config import flatten
+from rollbook.schemas.config import agent, flatten
 from rollbook.schemas.errors import InputError
 
 _MAX_BYTES = 1 << 20
@@ -17,7 +17,8 @@ _ITEM = re.compile(r""""[^"]*"|'[^']*'|[^,\s](?:[^,]*[^,\s])?""")
 _CODE = ("reward.name", "reward.parts", "selection.hooks", "selection.filters", "train.loss")
 _MODELS = ("model", "train.teacher", "train.reference")
 _PATHS = (
-    *(f"{section}.folder" for section in ("reward", "selection", "train", "evaluation")),
+    *(f"{section}.folder" for section in ("reward", "selection", "train", "evaluation", "agent")),
+    *(f"prompts.{kind}_template" for kind in ("chat", "response")),
     *(f"kafka.{kind}_file" for kind in ("ca", "cert", "key")),
     "sglang.mirrors",
     "charts.tensorboard",
@@ -56,6 +57,8 @@ def anchored(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
     for key in _CODE:
         if {":", "."} & set(str(settings.get(key))):
             settings.setdefault(f"{key.partition('.')[0]}.folder", ".")
+    if any(settings.get(key) for key in agent.FIXED):
+        settings.setdefault("agent.folder", ".")
     if settings.get("evaluation.sets"):
         settings.setdefault("evaluation.folder", ".")
     for key in (*_PATHS, *_MODELS):

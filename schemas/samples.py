@@ -44,7 +44,7 @@ class Sample(Struct, frozen=True, eq=False):
     rollout: int | None = None  # of an episode: its place in the group. Its samples are neighbours, with one reward
     own_prompt: NDArray[np.int32] | None = None  # what it was given in place of its group's prompt
     messages: str | None = None  # JSON: the conversation up to its last turn
-    episode: str | None = None  # JSON: a `Summary`, or in a partial an entry of the transcript
+    episode: str | None = None  # JSON: a `Summary`
 
     def loss_mask(self) -> NDArray[np.bool_]:
         return np.repeat(np.array([span.trained for span in self.mask], bool), [span.length for span in self.mask])
@@ -217,7 +217,7 @@ def _fault(group: Group, finished: bool) -> str | None:
             return f"sample {index} has {length} tokens and {len(sample.logprobs)} logprobs"
         if not _covers(sample.versions, length) or not _covers(sample.mask, length):
             return f"the version or mask spans of sample {index} do not cover its {length} tokens"
-        if sample.experts is not None and len(sample.experts) >= len(group.prompt_of(sample)) + length:
+        if finished and sample.experts is not None and len(sample.experts) >= len(group.prompt_of(sample)) + length:
             return f"sample {index} has routed experts for more positions than it has"
         if finished and not (length and sample.finish_reason in ("stop", "length")) and not _failed_episode(sample):
             return f"sample {index} is not finished"

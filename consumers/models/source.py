@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import huggingface_hub
+import msgspec
 import xxhash
 
 from rollbook.infra.store import map_file
+from rollbook.schemas.config.prompts import PromptsConfig
 from rollbook.schemas.errors import InputError, describe
 from rollbook.schemas.manifest import Manifest, ModelFacts
 
@@ -56,8 +58,18 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
     return tokenizer
 
 
-def adopt(source: Path, copy: Path) -> ModelFacts:
-    """Check the model, and save all of it but its weights in `copy`."""
+def set_templates(tokenizer: "PreTrainedTokenizerBase", config: PromptsConfig) -> None:
+    try:
+        if path := config.chat_template:
+            tokenizer.chat_template = Path(path).read_text(encoding="utf-8-sig")
+        if path := config.response_template:
+            tokenizer.response_template = msgspec.json.decode(Path(path).read_text(encoding="utf-8-sig"), type=dict)
+    except (OSError, ValueError) as error:
+        raise InputError(f"the template {path} cannot be read: {describe(error)}") from None
+
+
+def adopt(source: Path, copy: Path, prompts: PromptsConfig | None = None) -> ModelFacts:
+    """Check the model, and save all of it but its weights in `copy`, with the templates that `prompts` names."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
 
     if not (source / "config.json").is_file() or not any(source.glob("*.safetensors")):
@@ -73,6 +85,7 @@ def adopt(source: Path, copy: Path) -> ModelFacts:
         raise InputError(f"config key model: {config.model_type} is not a causal language model")
     if not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(f"config key model: {source} has no tokenizer")
+    set_templates(tokenizer, prompts or PromptsConfig())
     config.save_pretrained(copy)
     tokenizer.save_pretrained(copy)
     generation.to_json_file(copy / "generation_config.json")

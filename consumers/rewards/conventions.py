@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import msgspec
 
 from rollbook.consumers.rewards.messages import Function, Question, Reply, Setup
+from rollbook.schemas.episodes import summary_of
 from rollbook.schemas.errors import InputError
 
 _OWN = ("response", "label", "prompt", "metadata", "tokens", "finish_reason")
@@ -85,9 +86,9 @@ class Convention:
             self.per_group = self.is_trl or function.role == "filter" or not plural.isdisjoint(names)
         own, of_verl = (_OWN_GROUP, _VERL_GROUP) if self.per_group else (_OWN, _VERL)
         scored = () if function.role == "reward" else ("rewards" if self.per_group else "reward",)
-        others = ("samples", "data_source") if self.per_group else ("sample", *_VERL_RESPONSES)
+        others = ("samples", "data_source", "episodes") if self.per_group else ("sample", "episode", *_VERL_RESPONSES)
         self._usual = () if self._slime else (*(of_verl if verl else own), *scored)
-        self._known = () if self._slime else tuple(dict.fromkeys((*own, *scored, *of_verl, *others)))
+        self._known = () if self._slime else tuple(dict.fromkeys((*own, *scored, *of_verl, *others, "messages")))
         self.needs_label = not {*_LABELS, "ground_truths"}.isdisjoint(self._required)
         sees_samples = self._slime or self.is_trl or self._takes_all or not {*self._known}.isdisjoint(names)
         self.is_factory = inspect.isclass(target) or not sees_samples
@@ -132,8 +133,11 @@ class Convention:
             dict.fromkeys(("response", *_VERL_RESPONSES), reply.text)
             | {"tokens": reply.tokens, "finish_reason": reply.finish_reason, "reward": reply.reward, "sample": sample}
             | {"ground_truth": label, "extra_info": _inner(row, "extra_info"), "data_source": shared["data_source"]}
+            | {"messages": _messages(prompt, reply), "episode": summary_of(reply.episode)}
             for reply, sample in zip(replies, samples, strict=True)
         ]
+        if not self.per_group and (files := summary_of(replies[0].episode).files):
+            shared["metadata"] = row | {"files": files}
         if self.per_group:
             each = [{name.removesuffix("s") + "s": [one[name] for one in each] for name in each[0]}]
         return {name: value for name, value in (shared | each[0]).items() if name in self._known}
@@ -157,7 +161,8 @@ class Convention:
         prompt = [{"role": "user", "content": prompt}] if chat and isinstance(prompt, str) else prompt
         return {name: [value] * len(replies) for name, value in columns.items()} | {
             "prompts": [prompt] * len(replies),
-            "completions": [[{"role": "assistant", "content": it.text}] if chat else it.text for it in replies],
+            "completions": [_completion(it) if chat else it.text for it in replies],
+            "environments": [SimpleNamespace(**summary_of(it.episode).state) for it in replies],
             "completion_ids": [reply.tokens for reply in replies],
             "trainer_state": SimpleNamespace(global_step=step),
             "log_extra": log_extra,
@@ -171,6 +176,18 @@ class Convention:
         annotation = str(completions.annotation).lower() if completions else ""
         says_text, says_messages = "list[str]" in annotation, "dict" in annotation
         return isinstance(prompt, list) if says_text == says_messages else says_messages
+
+
+def _messages(prompt: Any, reply: Reply) -> Any:
+    if reply.messages:
+        return msgspec.json.decode(reply.messages)
+    return [*(prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]), *_completion(reply)]
+
+
+def _completion(reply: Reply) -> Any:
+    if reply.messages:
+        return msgspec.json.decode(reply.messages)[summary_of(reply.episode).prompt_messages :]
+    return [{"role": "assistant", "content": reply.text}]
 
 
 def _slime_sample(reply: Reply, prompt: Any, label: Any, row: dict[str, Any], before: list[int]) -> SlimeSample:

@@ -89,7 +89,10 @@ class Graders:
         reach = self.traits[function].reach
         if reach == "sample" and len(samples) > 1:
             return await self._one_by_one(function, group, samples, watch)
-        replies = [Reply(it.index, it.text, it.tokens.tolist(), it.finish_reason, it.reward) for it in samples]
+        replies = [
+            Reply(it.index, it.text, it.tokens.tolist(), it.finish_reason, it.reward, it.messages, it.episode)
+            for it in samples
+        ]
         step = max((span.step for sample in group.samples for span in sample.versions), default=0)
         question = Question(
             function, group.prompt, group.label, group.metadata, group.prompt_tokens.tolist(), step, replies

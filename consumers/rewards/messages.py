@@ -40,6 +40,8 @@ class Reply(Struct, frozen=True):
     tokens: list[int]
     finish_reason: str | None
     reward: float | None
+    messages: str | None = None  # JSON text, of an episode, as is the next
+    episode: str | None = None
 
 
 class Question(Struct, frozen=True):

@@ -13,11 +13,12 @@ from rollbook.consumers.rewards.graders import Graders, graders
 from rollbook.consumers.rewards.messages import Function, Outcome
 from rollbook.consumers.rewards.waiting import Watch, together
 from rollbook.schemas.config import checked_url
-from rollbook.schemas.config.rollout import Part, RewardConfig
+from rollbook.schemas.config.rollout import NO_REWARD, Part, RewardConfig
+from rollbook.schemas.episodes import like, summary_of
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.samples import Group, Sample
 
-_OVERLONG = "overlong"
+_OVERLONG, _OWN = "overlong", "episode"
 
 
 class Scorer(Protocol):
@@ -46,7 +47,7 @@ class RewardPool:
         self._terms, self._config, self._max_new_tokens = terms, config, max_new_tokens
         self._routed = any(term.part.data_source for term in terms)
         always = [term for term in terms if not term.part.data_source and not term.part.otherwise]
-        self.needs_label = any(term.needs_label for term in always) or all(term.needs_label for term in terms)
+        self.needs_label = any(term.needs_label for term in always) or {term.needs_label for term in terms} == {True}
 
     async def rescore(self, group: Group, watch: Watch = lambda outage: None) -> Group:
         """The group with each sample's reward, error and details set anew."""
@@ -57,12 +58,19 @@ class RewardPool:
     async def score(self, group: Group, limit: int | None, watch: Watch) -> Group:
         source = msgspec.json.decode(group.metadata, type=_Row).data_source if self._routed else None
         terms = self._applying(source)
-        if not terms:
-            error = f"no part of reward.parts is for the data_source {source!r:.60}"
-            return replace(group, samples=[replace(it, reward=None, error=error, details="{}") for it in group.samples])
-        by_sample = zip(*await together(term.run(group, watch) for term in terms), strict=True)
-        samples = [self._sum(it, terms, found, limit) for it, found in zip(group.samples, by_sample, strict=True)]
-        return replace(group, samples=samples)
+        rollouts = group.rollouts()
+        summaries = [summary_of(samples[-1].episode) for samples in rollouts]
+        unfit = None if terms or not self._terms else f"no part of reward.parts is for the data_source {source!r:.60}"
+        judged = [samples[-1] for samples, summary in zip(rollouts, summaries, strict=True) if not summary.error]
+        found = await together(term.run(replace(group, samples=judged), watch) for term in terms if judged)
+        outcomes, scored = zip(*found, strict=True), []
+        for samples, summary in zip(rollouts, summaries, strict=True):
+            if error := summary.error or (unfit if summary.reward is None else None):
+                verdict = replace(samples[-1], reward=None, error=error, details="{}")
+            else:
+                verdict = self._sum(samples[-1], terms, next(outcomes, ()), summary.reward, limit)
+            scored += like(verdict, samples)
+        return replace(group, samples=scored)
 
     def _applying(self, source: Any) -> list[_Term]:
         def matches(part: Part) -> bool:
@@ -76,13 +84,17 @@ class RewardPool:
             if (matches(term.part) if term.part.data_source else not (term.part.otherwise and claimed))
         ]
 
-    def _sum(self, sample: Sample, terms: Sequence[_Term], found: Sequence[Outcome], limit: int | None) -> Sample:
+    def _sum(
+        self, sample: Sample, terms: Sequence[_Term], found: Sequence[Outcome], own: float | None, limit: int | None
+    ) -> Sample:
         pairs = list(zip(terms, found, strict=True))
         values = {term.title: it.value for term, it in pairs if it.value is not None}
         errors = [f"the reward{self._which(term)} {it.error}" for term, it in pairs if it.error]
+        if own is not None:
+            values[_OWN] = own
         if not errors and not values:
-            errors.append("the reward returned None, so none applies")
-        reward = sum(term.part.weight * it.value for term, it in pairs if it.value is not None)
+            errors.append("the reward returned None, so none applies" if terms else "its episode gave no reward")
+        reward = sum(term.part.weight * it.value for term, it in pairs if it.value is not None) + (own or 0.0)
         if self._config.overlong_buffer and limit is not None:
             if not len(sample.tokens):
                 errors.append("the over-long penalty needs the response's tokens")
@@ -106,6 +118,7 @@ async def reward_pool(config: RewardConfig, *, max_new_tokens: int | None = None
     """`max_new_tokens` is the limit by which `rescore` works out the over-long penalty."""
     key = "reward.parts" if config.parts else "reward.name"
     parts = [replace(part, key=part.key or config.key) for part in config.parts or [Part(config.name)]]
+    parts = [part for part in parts if part.name != NO_REWARD]
     urls = [_url(part, key, config) for part in parts]
     local = [index for index, url in enumerate(urls) if not url]
     functions = [(key, Function("reward", parts[n].name, parts[n].options, parts[n].key)) for n in local]
@@ -141,7 +154,7 @@ def _url(part: Part, key: str, config: RewardConfig) -> str | None:
 
 def _titles(parts: Sequence[Part], config: RewardConfig) -> list[str]:
     """The names that the parts are stored under. One that is taken gets a number."""
-    titles = [_OVERLONG] if config.overlong_buffer else []
+    titles = [_OWN, _OVERLONG] if config.overlong_buffer else [_OWN]
     for part in parts:
         base = title = part.title or part.name
         count = 1
@@ -149,4 +162,4 @@ def _titles(parts: Sequence[Part], config: RewardConfig) -> list[str]:
             count += 1
             title = f"{base}#{count}"
         titles.append(title)
-    return titles[-len(parts) :]
+    return titles[len(titles) - len(parts) :]

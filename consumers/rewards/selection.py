@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from itertools import chain
 
 import msgspec
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from rollbook.consumers.rewards.graders import Graders, graders
 from rollbook.consumers.rewards.messages import Function, Outcome
 from rollbook.consumers.rewards.waiting import Watch
 from rollbook.schemas.config.rollout import RewardConfig, SelectionConfig
+from rollbook.schemas.episodes import like
 from rollbook.schemas.samples import Group, MaskSpan, Sample
 
 
@@ -26,8 +28,9 @@ class Selector:
         for number, name in enumerate(self._config.hooks):
             if scored := _scored(group):
                 found = await self._processes.run(number, group, scored, watch)
-                hooked = {it.index: _hooked(it, name, outcome) for it, outcome in zip(scored, found, strict=True)}
-                group = replace(group, samples=[hooked.get(sample.index, sample) for sample in group.samples])
+                hooked = dict(zip(scored, found, strict=True))
+                rollouts = (_hooked(it, name, hooked[it[-1]]) if it[-1] in hooked else it for it in group.rollouts())
+                group = replace(group, samples=list(chain.from_iterable(rollouts)))
         if not (scored := _scored(group)):
             return group, None
         if self._config.hooks and all(drops := [msgspec.json.decode(it.details).get("dropped") for it in scored]):
@@ -43,21 +46,22 @@ class Selector:
 
 
 def _scored(group: Group) -> list[Sample]:
-    return [sample for sample in group.samples if sample.reward is not None]
+    return [samples[-1] for samples in group.rollouts() if samples[-1].reward is not None]
 
 
-def _hooked(sample: Sample, name: str, outcome: Outcome) -> Sample:
+def _hooked(rollout: list[Sample], name: str, outcome: Outcome) -> list[Sample]:
     """A dropped sample keeps its reward, and so its place in the baseline, but none of its tokens is trained on."""
+    sample = rollout[-1]
     if outcome.error:
-        return replace(sample, reward=None, error=f"the hook {name} {outcome.error}")
+        return like(replace(sample, reward=None, error=f"the hook {name} {outcome.error}"), rollout)
     details = msgspec.json.decode(sample.details)
     if outcome.value is not None and outcome.value != sample.reward:
         details.setdefault("reward_before", {})[name] = sample.reward
         sample = replace(sample, reward=outcome.value)
     if outcome.dropped:
         details.setdefault("dropped", {})[name] = outcome.dropped
-        sample = replace(sample, mask=[MaskSpan(False, len(sample.tokens))])
-    return replace(sample, details=msgspec.json.encode(details).decode())
+    judged = like(replace(sample, details=msgspec.json.encode(details).decode()), rollout)
+    return [replace(it, mask=[MaskSpan(False, len(it.tokens))]) for it in judged] if outcome.dropped else judged
 
 
 @asynccontextmanager

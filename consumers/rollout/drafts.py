@@ -1,6 +1,7 @@
 """Samples in the making. Their tokens are only ever added to."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import xxhash
@@ -26,16 +27,20 @@ class Draft(Struct):
     versions: list[VersionSpan] = []
     finish_reason: FinishReason | None = None
     experts: list[NDArray[np.int16]] = []
+    routed_before: int = 0  # positions of the prompt whose routed experts an earlier turn holds
+    cut_short: bool = False  # it ended at a stop sequence, and the engine does not know
+    watch: Callable[[list[int]], int | None] | None = None  # sees new tokens, and may say after how many to stop
 
-    @classmethod
-    def resume(cls, sample: Sample, limit: int, prompt_length: int) -> "Draft":
-        draft = cls(sample.index, sample.seed, limit, prompt_length, sample.tokens.tolist(), sample.logprobs.tolist())
-        draft.versions, draft.finish_reason = list(sample.versions), sample.finish_reason
-        draft.experts = [] if sample.experts is None else [sample.experts]
-        return draft
+    def extend(self, saved: Sample) -> "Draft":
+        self.tokens += saved.tokens.tolist()
+        self.logprobs += saved.logprobs.tolist()
+        self.versions += saved.versions
+        self.experts += [] if saved.experts is None else [saved.experts]
+        self.finish_reason = saved.finish_reason
+        return self
 
     def draw(self) -> Draw:
-        return Draw(self.index, self.seed, list(self.tokens), self.limit - len(self.tokens), self._routed())
+        return Draw(self.index, self.seed, list(self.tokens), self.limit - len(self.tokens), self.routed())
 
     def take(self, piece: Piece) -> str | None:
         """Add a piece, or say what is wrong with it."""
@@ -46,18 +51,22 @@ class Draft(Struct):
             return "the engine did not give a finite logprob for each token"
         if len(self.tokens) + count > self.limit or (piece.finish_reason and not (self.tokens or count)):
             return "the engine gave more tokens than were asked for, or none"
+        positions = self.prompt_length + len(self.tokens) + count - 1 - self.routed()
+        if piece.experts and (positions <= 0 or len(piece.experts) % (2 * positions)):
+            return "the engine did not give routed experts for each position"
+        if self.watch and (kept := self.watch(piece.tokens)) is not None:
+            self.cut_short, count = True, kept
         if piece.experts:
-            positions = self.prompt_length + len(self.tokens) + count - 1 - self._routed()
-            if positions <= 0 or len(piece.experts) % (2 * positions):
-                return "the engine did not give routed experts for each position"
-            self.experts.append(np.frombuffer(piece.experts, "<i2").reshape(positions, -1))
-        self.tokens += piece.tokens
-        self.logprobs += piece.logprobs
+            rows = np.frombuffer(piece.experts, "<i2").reshape(positions, -1)
+            self.experts.append(rows[: positions - len(piece.tokens) + count])
+        self.tokens += piece.tokens[:count]
+        self.logprobs += piece.logprobs[:count]
         if self.versions and self.versions[-1].version == piece.version:
             count += self.versions.pop().length
         if count:
             self.versions.append(VersionSpan(piece.version, piece.step, count))
-        self.finish_reason = piece.finish_reason or ("length" if len(self.tokens) == self.limit else None)
+        ended = "stop" if self.cut_short else piece.finish_reason
+        self.finish_reason = ended or ("length" if len(self.tokens) == self.limit else None)
         return None
 
     def sample(self, text: str = "") -> Sample:
@@ -74,5 +83,5 @@ class Draft(Struct):
             np.concatenate(self.experts) if self.experts else None,
         )
 
-    def _routed(self) -> int:
-        return sum(map(len, self.experts))
+    def routed(self) -> int:
+        return self.routed_before + sum(map(len, self.experts))

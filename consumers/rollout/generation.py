@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 
 from rollbook.consumers.engines.engine import Draw, Engine, Request
@@ -26,9 +26,9 @@ class Generator:
     ) -> None:
         self._engine, self._config, self._stop_tokens, self._on_error = engine, config, stop_tokens, on_error
 
-    async def finish(self, lease: Lease, drafts: list[Draft], alive: Callable[[], None]) -> None:
+    async def finish(self, lease: Lease, prompt: list[int], drafts: Sequence[Draft], alive: Callable[[], None]) -> None:
         """Generate until every draft is finished, asking again only for those that are not."""
-        config, prompt, version = self._config, lease.prompt.tokens, lease.version
+        config, version = self._config, lease.version
         sampling = lease.prompt.sampling or config
         failures: Counter[int] = Counter()  # in a row, with no token in between
         while unfinished := {draft.index: draft for draft in drafts if not draft.finish_reason}:
@@ -68,6 +68,8 @@ class Generator:
                         draft = drafts[piece.index]
                         if not draft.finish_reason and piece.index not in errors and (error := draft.take(piece)):
                             errors[piece.index] = error
+                    if any(draft.cut_short for draft in drafts.values()):
+                        break
         except TimeoutError:
             cause = f"the engine was silent for {seconds:g} s"
         except UnavailableError as error:

@@ -1,9 +1,11 @@
-"""Publishes finished groups. Those that finish while one pack is being written share the next."""
+"""Stores finished groups and partials, and then tells the coordinator. Those that are ready together share a pack."""
 
 import asyncio
 import logging
 
+from rollbook.consumers.rollout.work import Work
 from rollbook.infra.store import Store
+from rollbook.infra.tasks import Batcher, race
 from rollbook.pipeline import packs
 from rollbook.pipeline.queue import Queue
 from rollbook.schemas.records import Claim, Result
@@ -15,32 +17,25 @@ logger = logging.getLogger(__name__)
 class Outbox:
     def __init__(self, queue: Queue, store: Store) -> None:
         self._queue, self._store = queue, store
-        self._waiting: list[tuple[Claim, Group, str | None]] = []
-        self._sent = asyncio.Event()  # set once those now waiting are committed
-        self._last: asyncio.Event | None = None
-        self._work = asyncio.Event()
-
-    async def send(self, claim: Claim, group: Group, filtered: str | None) -> None:
-        """The group is sent even if this call is cancelled."""
-        self._waiting.append((claim, group, filtered))
-        self._last = self._sent
-        self._work.set()
-        await self._sent.wait()
-
-    async def drain(self) -> None:
-        if self._last:
-            await self._last.wait()
+        self.finished = Batcher(self._complete)  # each with the reason that it is filtered, if it is
+        self.unfinished = Batcher(self._save)
 
     async def run(self) -> None:
-        while await self._work.wait():
-            self._work.clear()
-            waiting, sent, self._waiting, self._sent = self._waiting, self._sent, [], asyncio.Event()
-            refs = await asyncio.to_thread(packs.write, self._store, [group for _, group, _ in waiting])
-            results = [
-                Result(claim.number, ref, why, [samples[-1].reward for samples in group.rollouts()])
-                for (claim, group, why), ref in zip(waiting, refs, strict=True)
-            ]
-            for result, receipt in zip(results, await self._queue.complete(results), strict=True):
-                if receipt is None:
-                    logger.warning("task %s was finished after its lease had ended", result.group.task)
-            sent.set()
+        await race(self.finished.run(), self.unfinished.run())
+
+    async def _complete(self, waiting: list[tuple[Claim, Group, str | None]]) -> None:
+        refs = await asyncio.to_thread(packs.write, self._store, [group for _, group, _ in waiting])
+        results = [
+            Result(claim.number, ref, why, [samples[-1].reward for samples in group.rollouts()])
+            for (claim, group, why), ref in zip(waiting, refs, strict=True)
+        ]
+        for result, receipt in zip(results, await self._queue.complete(results), strict=True):
+            if receipt is None:
+                logger.warning("task %s was finished after its lease had ended", result.group.task)
+
+    async def _save(self, waiting: list[tuple[Claim, Work]]) -> None:
+        if parts := {claim: part for claim, work in dict(waiting).items() if (part := work.take_unsaved())}:
+            groups = [part.group for part in parts.values()]
+            refs = await asyncio.to_thread(packs.write, self._store, groups, finished=False)
+            pairs = zip(parts.items(), refs, strict=True)
+            await self._queue.save([Result(claim.number, ref, part=part.number) for (claim, part), ref in pairs])

@@ -5,27 +5,29 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
-import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from rollbook.consumers.engines.engine import Engine
 from rollbook.consumers.rewards.pool import Scorer
 from rollbook.consumers.rewards.selection import FilterError, Selector
-from rollbook.consumers.rollout.drafts import Draft, seed_of
 from rollbook.consumers.rollout.generation import Generator, OutageError, TaskError
 from rollbook.consumers.rollout.outbox import Outbox
+from rollbook.consumers.rollout.replies import Replies
+from rollbook.consumers.rollout.work import Assignment, Work
 from rollbook.infra.store import Store
 from rollbook.infra.tasks import race
 from rollbook.pipeline import packs
 from rollbook.pipeline.queue import Queue
 from rollbook.pipeline.reporter import Reporter
+from rollbook.schemas.episodes import with_reward_stage
 from rollbook.schemas.errors import DamagedError, UnavailableError
 from rollbook.schemas.manifest import Manifest
-from rollbook.schemas.records import Claim, Lease, Result
-from rollbook.schemas.samples import Group, Sample
+from rollbook.schemas.records import Claim, Lease, Sampling
+from rollbook.schemas.samples import Group
 
 _POLL_SECONDS = 5.0
 _PROBE_SECONDS = 0.2
@@ -34,19 +36,13 @@ logger = logging.getLogger(__name__)
 
 class _Job(Struct, eq=False):
     lease: Lease
-    drafts: list[Draft] = []
-    saved: int = 0  # tokens
+    work: Work | None = None  # while it has something to lose
     progress: int = 0
     waiting: str | None = None  # why its reward cannot be had just now
     task: asyncio.Task[None] | None = None
 
     def advance(self) -> None:
         self.progress += 1
-
-    def group(self, samples: list[Sample]) -> Group:
-        prompt = self.lease.prompt
-        tokens = np.frombuffer(prompt.packed_tokens, "<i4")
-        return Group(self.lease.claim.task, tokens, samples, prompt.content, prompt.label, prompt.metadata)
 
 
 class Worker:
@@ -60,10 +56,11 @@ class Worker:
         scorer: Scorer,
         decode: Callable[[list[int]], str],
         selector: Selector | None = None,
+        episodes: Callable[[Assignment], Work] | None = None,
     ) -> None:
         self._id = f"{reporter.report.role}/{secrets.token_hex(4)}"
-        self._reporter, self._queue, self._store, self._scorer, self._decode = reporter, queue, store, scorer, decode
-        self._selector = selector
+        self._reporter, self._queue, self._store, self._scorer = reporter, queue, store, scorer
+        self._selector, self._begin = selector, episodes or partial(Replies, decode)
         self._config, self._seed = manifest.config.rollout, manifest.config.seed
         self._heartbeat_seconds = min(manifest.config.queue.lease_seconds, manifest.config.queue.progress_seconds) / 4
         self._generator = Generator(engine, self._config, manifest.model.stop_tokens, self._complain)
@@ -88,7 +85,7 @@ class Worker:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        await self._outbox.drain()
+        await self._outbox.finished.drain()
         await self._give_back(jobs, "its worker was stopped", failed=False)
         if not self._given_up.cancelled():
             raise self._given_up.result()
@@ -140,15 +137,14 @@ class Worker:
 
     async def _roll_out(self, job: _Job) -> None:
         lease = job.lease
-        job.drafts = await self._drafts(lease)
-        job.saved = sum(len(draft.tokens) for draft in job.drafts)
+        job.work = self._begin(await self._assignment(job))
         try:
             if self._outage:
                 raise OutageError(self._outage)
             started = time.monotonic()
-            await self._generator.finish(lease, job.drafts, job.advance)
+            group = await job.work.finish()
             generated = time.monotonic()
-            group, filtered = await self._judge(job)
+            group, filtered = await self._judge(job, group)
         except OutageError as error:
             self._outage = str(error)
             await self._give_back([job], f"the engine was down: {error}", failed=False)
@@ -161,11 +157,11 @@ class Worker:
             await asyncio.Future()  # `_work` cancels this job, and gives it back with the rest
         else:
             group = replace(group, generate_seconds=generated - started, reward_seconds=time.monotonic() - generated)
-            job.drafts = []
-            await self._outbox.send(lease.claim, group, filtered)
+            job.work = None
+            await self._outbox.finished.send((lease.claim, with_reward_stage(group), filtered))
             self._carry_on(group)
 
-    async def _judge(self, job: _Job) -> tuple[Group, str | None]:
+    async def _judge(self, job: _Job, group: Group) -> tuple[Group, str | None]:
         """The scored group, and why it is not to be trained on, if it is not."""
         prompt = job.lease.prompt
 
@@ -175,7 +171,6 @@ class Worker:
                 job.waiting = outage
                 self._reporter.say("waiting for the reward service", outage)
 
-        group = job.group([draft.sample(self._decode(draft.tokens)) for draft in job.drafts])
         measured, filtered = prompt.evaluation is not None, None
         try:
             limit = None if measured else (prompt.sampling or self._config).max_new_tokens
@@ -196,16 +191,16 @@ class Worker:
         if not self._outage and not any(job.waiting for job in self._jobs.values()):
             self._reporter.say("generating", f"a sample has no reward: {failed[0]}" if failed else None)
 
-    async def _drafts(self, lease: Lease) -> list[Draft]:
-        sampling = lease.prompt.sampling or self._config
-        task, sizes = lease.claim.task, (sampling.max_new_tokens, len(lease.prompt.tokens))
+    async def _assignment(self, job: _Job) -> Assignment:
+        lease, config, saved = job.lease, self._config, []
+        usual = Sampling(config.samples, config.max_new_tokens, config.temperature, config.top_p)
         if lease.partial:
             try:
-                [group] = await asyncio.to_thread(packs.read, self._store, lease.partial)
-                return [Draft.resume(sample, *sizes) for sample in group.samples]
+                saved = await asyncio.to_thread(packs.read, self._store, lease.partial)
             except DamagedError as error:
-                logger.warning("task %s starts again: %s", task, error)
-        return [Draft(index, seed_of(self._seed, task, index), *sizes) for index in range(sampling.samples)]
+                logger.warning("task %s starts again: %s", lease.claim.task, error)
+        sampling, save = lease.prompt.sampling or usual, partial(self._save, [job])
+        return Assignment(lease, sampling, self._seed, saved, self._generator, job.advance, save)
 
     async def _give_back(self, jobs: list[_Job], reason: str, *, failed: bool) -> None:
         await self._save(jobs)
@@ -213,13 +208,7 @@ class Worker:
             await self._queue.release([job.lease.claim for job in jobs], reason, failed)
 
     async def _save(self, jobs: list[_Job]) -> None:
-        jobs = [job for job in jobs if sum(len(draft.tokens) for draft in job.drafts) > job.saved]
-        if jobs:
-            groups = [job.group([draft.sample() for draft in job.drafts]) for job in jobs]
-            refs = await asyncio.to_thread(packs.write, self._store, groups, finished=False)
-            await self._queue.save([Result(job.lease.claim.number, ref) for job, ref in zip(jobs, refs, strict=True)])
-            for job, ref in zip(jobs, refs, strict=True):
-                job.saved = max(job.saved, ref.tokens)
+        await self._outbox.unfinished.send(*((job.lease.claim, job.work) for job in jobs if job.work))
 
     async def _save_often(self) -> None:
         while True:

@@ -80,7 +80,7 @@ def _intake(config: "Config") -> "Intake":
     """With the model's tokenizer and config alone, so that no weights are fetched."""
     from transformers import AutoConfig
 
-    from rollbook.consumers.models.source import load_tokenizer
+    from rollbook.consumers.models.source import load_tokenizer, set_templates
     from rollbook.producers.intake import Intake
     from rollbook.schemas.manifest import FORMAT, Manifest, ModelFacts
 
@@ -91,6 +91,7 @@ def _intake(config: "Config") -> "Intake":
         tokenizer = load_tokenizer(Path(config.model))
     except (OSError, ValueError) as error:
         raise InputError(f"config key model: {config.model} cannot be loaded: {describe(error)}") from None
+    set_templates(tokenizer, config.prompts)
     context = max(0, getattr(text, "max_position_embeddings", None) or 0) or None
     facts = ModelFacts(config.model, "", text.vocab_size, context, [])
     return Intake(tokenizer, Manifest(FORMAT, "", config, facts, None, needs_label=False))

@@ -1,8 +1,10 @@
 """A rollout worker."""
 
 import asyncio
+from contextlib import nullcontext
 
 from rollbook import connections
+from rollbook.consumers.agents.assembly import episodes
 from rollbook.consumers.models.source import load_tokenizer
 from rollbook.consumers.rewards.pool import reward_pool
 from rollbook.consumers.rewards.selection import selector
@@ -25,13 +27,14 @@ def run(daemon: Daemon) -> None:
             daemon.joined(stop.is_set) as (queue, reporter),
             reward_pool(config.reward) as scorer,
             selector(config.selection, config.reward) as chooser,
+            episodes(daemon.manifest, tokenizer, [folder.path]) if config.agent.drivers() else nullcontext() as agents,
         ):
             engines = connections.engines(folder, queue)
 
             async def roll_out() -> None:
                 reporter.say("waiting for an engine to start")
                 await race(stop.wait(), engines.joined.wait(), asyncio.sleep(_ENGINE_START_SECONDS))
-                worker = Worker(reporter, daemon.manifest, queue, folder.store, engines, scorer, decode, chooser)
+                worker = Worker(reporter, daemon.manifest, queue, folder.store, engines, scorer, decode, chooser, agents)
                 await worker.run(stop)
 
             await race(roll_out(), engines.run())

@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from rollbook.schemas.config import evaluation, operations, prompts, rollout, train
+from rollbook.schemas.config import agent, evaluation, operations, prompts, rollout, train
+from rollbook.schemas.config.agent import AgentConfig
 from rollbook.schemas.config.engines import EngineConfig, SglangConfig
 from rollbook.schemas.config.evaluation import EvaluationConfig
 from rollbook.schemas.config.operations import ChartsConfig, KafkaConfig, NetworkConfig, RayConfig, RetentionConfig
@@ -25,6 +26,7 @@ class Config(Section, frozen=True):
     seed: Natural = 0
     prompts: PromptsConfig = PromptsConfig()
     rollout: RolloutConfig = RolloutConfig()
+    agent: AgentConfig = AgentConfig()
     reward: RewardConfig = RewardConfig()
     selection: SelectionConfig = SelectionConfig()
     engine: EngineConfig = EngineConfig()
@@ -63,7 +65,7 @@ class Config(Section, frozen=True):
 
 
 # What was sampled, and what a recorded batch does to the weights, depend on these. A run keeps them for life.
-FIXED_KEYS = ("seed", *prompts.FIXED, *rollout.FIXED, *train.FIXED, *operations.FIXED)
+FIXED_KEYS = ("seed", *prompts.FIXED, *rollout.FIXED, *agent.FIXED, *train.FIXED, *operations.FIXED)
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -100,6 +102,7 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
         raise InputError(f"config key {key} cannot be {settings[key]!r}: {cause[0].lower()}{cause[1:]}") from None
     prompts.check(config.prompts)
     rollout.check(config.rollout, config.reward, config.selection)
+    agent.check(config.agent, config.reward)
     evaluation.check(config.evaluation)
     _check_engines(config)
     _check_cluster(config)

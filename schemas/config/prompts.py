@@ -14,6 +14,8 @@ FIXED = (
     "prompts.label_key",
     "prompts.system",
     "prompts.chat",
+    "prompts.chat_template",
+    "prompts.response_template",
     "prompts.shuffle",
 )
 
@@ -26,6 +28,8 @@ class PromptsConfig(Section, frozen=True):
     label_key: str | None = None
     system: str | None = None
     chat: bool = True
+    chat_template: str | None = None
+    response_template: str | None = None
     shuffle: bool = True
     epochs: Count | None = None
     max_tokens: Count | None = None

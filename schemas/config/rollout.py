@@ -8,6 +8,7 @@ from msgspec import Meta, field
 from rollbook.schemas.config.values import LARGEST, Amount, Count, Natural, Seconds, Section
 from rollbook.schemas.errors import InputError
 
+NO_REWARD = "none"  # for episodes that give their own
 FIXED = (
     "rollout.samples",
     "rollout.max_new_tokens",
