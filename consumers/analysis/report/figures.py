@@ -7,6 +7,7 @@ import msgspec
 import polars as pl
 
 from rollbook.consumers.analysis import queries
+from rollbook.consumers.analysis.report.conversations import conversation, outline
 from rollbook.pipeline import archive, tallies, texts
 from rollbook.pipeline.evaluation_frame import evaluations
 from rollbook.pipeline.moment import Moment
@@ -18,6 +19,7 @@ _LISTED = 12  # sources, and reasons
 _PROMPTS = 100  # at each end of the pass rates
 _BROWSED_TOKENS = 400_000
 _SHOWN_CHARACTERS = 4000
+_CONVERSATION_CHARACTERS = 6_000_000  # shared evenly by those of a run
 _OF_STEP = ("mismatch", "clip_fraction", "seconds", "waited_seconds", "delta_bytes")
 
 
@@ -34,7 +36,7 @@ def figures(name: str, manifest: Manifest, now: Moment, browsed: int, where: str
         "step": now.accounts.step,
         "samples": groups["samples"].sum(),
         "tokens": groups["tokens"].sum(),
-        "errors": (groups["samples"] - groups["scored"]).sum(),
+        "errors": (groups["rollouts"] - groups["scored"]).sum(),
         "steps": _by_step(groups, steps),
         "evaluations": evaluations(tasks, samples, manifest.config.evaluation.scoring())
         .select("name", "step", "reward")
@@ -56,12 +58,17 @@ def _groups(samples: pl.LazyFrame) -> pl.DataFrame:
         key=pl.col("prompt").hash(),
         source=pl.coalesce(named, pl.col("origin").str.replace(r"[:@\[]\d+\]?$", "")),
     )
-    sums = samples.group_by("sequence").agg(
-        samples=pl.len(),
+    # The samples of an episode that branched share one reward, which counts once.
+    rollouts = samples.group_by("sequence", "rollout").agg(
+        pl.max("reward"), samples=pl.len(), tokens=pl.col("length").cast(pl.Int64).sum()
+    )
+    sums = rollouts.group_by("sequence").agg(
+        samples=pl.sum("samples"),
+        rollouts=pl.len(),
         scored=pl.count("reward"),
         passed=(pl.col("reward") > 0).sum(),
         reward=pl.sum("reward"),
-        tokens=pl.col("length").cast(pl.Int64).sum(),
+        tokens=pl.sum("tokens"),
     )
     return first.collect(engine="streaming").join(sums.collect(engine="streaming"), "sequence")
 
@@ -166,13 +173,16 @@ def _browsed(samples: pl.LazyFrame, now: Moment, count: int, where: str | None) 
     chosen = [found["sequence"][place * (len(found) - 1) // max(1, count - 1)] for place in range(count)]
     rows = samples.filter(pl.col("sequence").is_in(chosen)).drop("routed_experts", "prompt_tokens").collect()
     decoder = texts.decoder(now.store)
-    return [_group(members.to_dicts(), decoder) for members in rows.partition_by("sequence")]
+    room = _CONVERSATION_CHARACTERS // max(1, rows["messages"].count())
+    return [_group(members.to_dicts(), decoder, room) for members in rows.partition_by("sequence")]
 
 
-def _group(rows: Sequence[dict[str, Any]], decoder: texts.Decoder | None) -> dict[str, Any]:
+def _group(rows: Sequence[dict[str, Any]], decoder: texts.Decoder | None, room: int) -> dict[str, Any]:
     def sample(row: dict[str, Any]) -> dict[str, Any]:
         return {
-            **{key: row[key] for key in ("reward", "error", "finish_reason", "versions")},
+            **{key: row[key] for key in ("reward", "error", "finish_reason", "versions", "rollout")},
+            "conversation": row["messages"] and conversation(row["messages"], room),
+            "episode": row["episode"] and outline(row["episode"]),
             "pieces": decoder.pieces(row["tokens"]) if decoder else [f"{token} " for token in row["tokens"]],
             "logprobs": [round(logprob, 3) for logprob in row["logprobs"]],
             "mask": list(map(int, row["loss_mask"])),
