@@ -1,5 +1,6 @@
 """Where the gateway listens, and whom it lets in. No body is read without the key of a running episode."""
 
+import logging
 import secrets
 import tempfile
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from rollbook.consumers.agents.chat import Chat
 from rollbook.consumers.agents.gateway.completions import COMPLETIONS
@@ -24,6 +26,15 @@ _SERVED = f"the gateway serves POST {', POST '.join(_DIALECTS)} and GET /v1/mode
 _MODEL = {"id": MODEL, "object": "model", "created": 0, "owned_by": MODEL}
 _MODEL |= {"type": "model", "display_name": MODEL, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
 _MODELS = encode({"object": "list", "data": [_MODEL], "has_more": False, "first_id": MODEL, "last_id": MODEL})
+
+
+def _our_fault(record: logging.LogRecord) -> bool:
+    """Broken HTTP is answered with a 400. It is no reason to let an agent fill the worker's log with tracebacks."""
+    return not (record.exc_info and isinstance(record.exc_info[1], (HttpProcessingError, web.RequestPayloadError)))
+
+
+log = logging.getLogger(__name__)
+log.addFilter(_our_fault)
 
 
 class Gateway:
@@ -43,7 +54,9 @@ class Gateway:
     async def __aenter__(self) -> Self:
         application = web.Application(client_max_size=MAX_BODY_BYTES)
         application.router.add_route("*", "/{path:.*}", self._handle)
-        runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
+        runner = web.AppRunner(
+            application, handler_cancellation=True, logger=log, access_log=None, shutdown_timeout=0.1
+        )
         async with AsyncExitStack() as stack:
             self.socket = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollbook-"))) / "gateway"
             await runner.setup()

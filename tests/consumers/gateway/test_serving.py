@@ -186,6 +186,16 @@ async def test_bad_json_is_a_bad_request(http, chat, path):
     assert (await http.post(path, data=with_schema(b'{"a":' * 100 + b"1" + b"}" * 100))).status == 200
 
 
+async def test_broken_http_is_refused_without_a_traceback(gateway, key, caplog):
+    head = f"POST /v1/messages HTTP/1.1\r\nHost: x\r\nx-api-key: {key}\r\nContent-Length: 4\r\n"
+    for request in ("junk\r\n\r\n", f"{head}Content-Encoding: gzip\r\n\r\njunk"):
+        reader, writer = await asyncio.open_unix_connection(gateway.socket)
+        writer.write(request.encode())
+        assert b" 400 " in await reader.read()
+        writer.close()
+    assert not [record for record in caplog.records if record.name != "asyncio"]
+
+
 TEXT = [{"type": "text", "text": "x"}]
 CALL = {"id": "c", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
 USE = [{"type": "thinking", "thinking": "hm"}, {"type": "tool_use", "id": "c", "name": "add", "input": {"a": 1}}]
