@@ -14,6 +14,7 @@ from rollbook.schemas.config.operations import ChartsConfig, KafkaConfig, Networ
 from rollbook.schemas.config.prompts import PromptsConfig
 from rollbook.schemas.config.queue import QueueConfig, SupervisorConfig
 from rollbook.schemas.config.rollout import RewardConfig, RolloutConfig, SelectionConfig
+from rollbook.schemas.config.sandbox import SandboxConfig
 from rollbook.schemas.config.train import TrainConfig, WeightsConfig
 from rollbook.schemas.config.values import Natural, Section
 from rollbook.schemas.errors import InputError
@@ -27,6 +28,7 @@ class Config(Section, frozen=True):
     rollout: RolloutConfig = RolloutConfig()
     reward: RewardConfig = RewardConfig()
     selection: SelectionConfig = SelectionConfig()
+    sandbox: SandboxConfig = SandboxConfig()
     engine: EngineConfig = EngineConfig()
     sglang: SglangConfig = SglangConfig()
     train: TrainConfig = TrainConfig()
