@@ -1,6 +1,6 @@
 """Which of the host's files a sandbox sees, as bubblewrap's arguments."""
 
-# ruff: noqa: PTH  # this runs for each command, and pathlib takes several times as long
+# ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH114, PTH115, PTH118, PTH120  # for each command, pathlib is slow
 
 import os
 import site

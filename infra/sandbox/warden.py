@@ -6,7 +6,7 @@ killed, it ends everything. Under bubblewrap it is process 1, which the command 
 It is run as a file and imports only the standard library, since nothing else of this package is inside.
 """
 
-# ruff: noqa: PTH  # pathlib is slow to import, and this starts once for each command
+# ruff: noqa: PTH101, PTH116, PTH123, PTH208  # pathlib is slow to import, and this starts once for each command
 
 import ctypes
 import json
