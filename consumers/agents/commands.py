@@ -72,7 +72,7 @@ class Command:
                 if outcome.exit_code:
                     raise StageError(f"it {_ending(sandbox, outcome)}")
                 if self._config.function:
-                    course.response = msgspec.json.decode(await sandbox.read(_RESULT), type=str | None)  # type: ignore[call-overload]
+                    course.response = msgspec.json.decode(await sandbox.read(_RESULT), type=str | None)
             if self._config.collect:
                 with course.stage("collect"):
                     course.files = await self._collect(sandbox)
@@ -88,7 +88,7 @@ class Command:
             plain = (path for path in found if path.is_file() and path == path.resolve())
             return sorted(path.relative_to(sandbox.folder).as_posix() for path in plain)
 
-        files, size = {}, 0
+        files, size = dict[str, str](), 0
         for name in await asyncio.to_thread(names):
             data = await sandbox.read(name)
             if (size := size + len(data)) > _MOST_COLLECTED or len(files) == _MOST_FILES:

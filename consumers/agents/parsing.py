@@ -97,7 +97,9 @@ class Reader:
             self._calls, self._held["content"] = [], self.text().split(told, 1)[-1] if told else self.text()
         for field in self._told:
             self._tell(field, "", final=True)
-        texts: Message = {field: "".join(pieces) for field, pieces in self._told.items() if pieces or field == "content"}
+        texts: Message = {
+            field: "".join(pieces) for field, pieces in self._told.items() if pieces or field == "content"
+        }
         calls = [
             {"id": f"call_{name}{number}", "type": "function", "function": msgspec.structs.asdict(call)}
             for number, call in enumerate(self._calls)

@@ -94,7 +94,9 @@ class ToolLoop:
             async with asyncio.timeout(self._config.tool_seconds):
                 await in_thread(partial(environment.__exit__, None, None, None))
 
-    async def _converse(self, task: Task, episode: Episode, tools: list[Tool], methods: dict[str, Function], in_thread: _InThread) -> None:
+    async def _converse(
+        self, task: Task, episode: Episode, tools: list[Tool], methods: dict[str, Function], in_thread: _InThread
+    ) -> None:
         messages = task.messages
         while (reply := await episode.chat(messages, tools)).finish_reason == "tool_calls":
             messages.append(reply.message)

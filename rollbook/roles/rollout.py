@@ -34,7 +34,9 @@ def run(daemon: Daemon) -> None:
             async def roll_out() -> None:
                 reporter.say("waiting for an engine to start")
                 await race(stop.wait(), engines.joined.wait(), asyncio.sleep(_ENGINE_START_SECONDS))
-                worker = Worker(reporter, daemon.manifest, queue, folder.store, engines, scorer, decode, chooser, agents)
+                worker = Worker(
+                    reporter, daemon.manifest, queue, folder.store, engines, scorer, decode, chooser, agents
+                )
                 await worker.run(stop)
 
             await race(roll_out(), engines.run())
