@@ -34,8 +34,8 @@ def sample(index, rollout, messages, summary, reward=None):
 @pytest.fixture
 def episodes(tmp_path, tiny_model, monkeypatch):
     """A run of one group: an episode that branched and passed, one that did not pass, and one that failed."""
-    done = Summary(3, [StageRecord("agent", "done", 1.5)], ["its worker was lost"])
-    failed = Summary(0, [StageRecord("agent", "timeout", 60, MARKUP)], error="out of time", output="Traceback")
+    done = Summary(3, stages=[StageRecord("agent", "done", 1.5)], restarts=["its worker was lost"])
+    failed = Summary(0, stages=[StageRecord("agent", "timeout", 60, MARKUP)], error="out of time", output="Traceback")
     samples = [
         sample(0, 0, [*QUESTION, reply("Let me see.").message], done, 1.0),
         sample(1, 0, SOLVED, done, 1.0),

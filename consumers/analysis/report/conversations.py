@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rollbook.schemas.episodes import Summary
+from rollbook.schemas.episodes import summary_of
 
 _LIMITS = (4000, 2000, 1000, 500, 250, 120, 60)  # of a text; the first that fits is used
 _LINE_COST = 150  # of a line with its label, at the last limit
@@ -33,7 +33,7 @@ def conversation(messages: str, room: int) -> list[Line]:
 
 
 def outline(episode: str) -> dict[str, Any]:
-    summary = msgspec.json.decode(episode, type=Summary)
+    summary = summary_of(episode)
     return {
         "turns": summary.turns,
         "restarts": [_cut(reason, _NOTE) for reason in summary.restarts[-_LISTED:]],
