@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollbook.consumers.rewards import maths, screens, texts
-from rollbook.consumers.rewards.messages import Function, Role
+from rollbook.consumers.rewards.messages import UNIT_TESTS, Function, Role
 from rollbook.infra import imports
 from rollbook.schemas.errors import InputError
 
@@ -22,7 +22,7 @@ def load(function: Function, folder: str) -> Callable[..., Any]:
     if name.endswith(".py"):
         raise InputError(f"name the function too, as {name}:FUNCTION")
     if not name.rpartition(":" if ":" in name else ".")[0]:
-        forms = "a URL, MODULE:FUNCTION" if function.role == "reward" else "MODULE:FUNCTION"
+        forms = f"{UNIT_TESTS}, a URL, MODULE:FUNCTION" if function.role == "reward" else "MODULE:FUNCTION"
         raise InputError(f"it must be {', '.join(built_in)}, {forms} or FILE.py:FUNCTION")
     found: Callable[..., Any] = imports.load(name, folder)
     return found

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+UNIT_TESTS = "unit_tests"  # the built-in reward that runs in sandboxes, and not in such a process
 Role = Literal["reward", "hook", "filter"]
 Reach = Literal["sample", "samples", "group"]  # "samples": one sample a call, but a group's calls can overlap
 

@@ -4,21 +4,24 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from fnmatch import fnmatchcase
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 from msgspec.structs import replace
 
 from rollbook.consumers.rewards.graders import Graders, graders
-from rollbook.consumers.rewards.messages import Function, Outcome
+from rollbook.consumers.rewards.messages import UNIT_TESTS, Function, Outcome
 from rollbook.consumers.rewards.waiting import Watch, together
 from rollbook.schemas.config import checked_url
 from rollbook.schemas.config.rollout import NO_REWARD, Part, RewardConfig
+from rollbook.schemas.config.sandbox import SandboxConfig
 from rollbook.schemas.episodes import like, summary_of
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.samples import Group, Sample
 
 _OVERLONG, _OWN = "overlong", "episode"
+_SANDBOX = SandboxConfig()
 
 
 class Scorer(Protocol):
@@ -114,13 +117,19 @@ class RewardPool:
 
 
 @asynccontextmanager
-async def reward_pool(config: RewardConfig, *, max_new_tokens: int | None = None) -> AsyncIterator[RewardPool]:
-    """`max_new_tokens` is the limit by which `rescore` works out the over-long penalty."""
+async def reward_pool(
+    config: RewardConfig,
+    *,
+    max_new_tokens: int | None = None,
+    sandbox: SandboxConfig = _SANDBOX,
+    hidden: Sequence[str | Path] = (),
+) -> AsyncIterator[RewardPool]:
+    """`rescore` works out the over-long penalty by `max_new_tokens`. Tested code cannot see `hidden`."""
     key = "reward.parts" if config.parts else "reward.name"
     parts = [replace(part, key=part.key or config.key) for part in config.parts or [Part(config.name)]]
     parts = [part for part in parts if part.name != NO_REWARD]
     urls = [_url(part, key, config) for part in parts]
-    local = [index for index, url in enumerate(urls) if not url]
+    local = [index for index, url in enumerate(urls) if not url and parts[index].name != UNIT_TESTS]
     functions = [(key, Function("reward", parts[n].name, parts[n].options, parts[n].key)) for n in local]
     async with AsyncExitStack() as stack:
         processes = await stack.enter_async_context(graders(functions, config.folder, config))
@@ -131,6 +140,10 @@ async def reward_pool(config: RewardConfig, *, max_new_tokens: int | None = None
 
                 service = await stack.enter_async_context(remote(url, part, config))
                 terms.append(_Term(title, part, service.run, needs_label=False))
+            elif part.name == UNIT_TESTS:
+                from rollbook.consumers.rewards.programs.reward import unit_tests  # the sandbox is Linux's alone
+
+                terms.append(_Term(title, part, (await unit_tests(sandbox, hidden, part.options)).run, True))
             else:
                 number = local.index(index)
                 run = partial(_in_process, processes, number)

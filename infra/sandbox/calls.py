@@ -73,12 +73,9 @@ class Call(asyncio.SubprocessProtocol):
         return self._outcome(report, process.get_returncode())
 
     async def _spawn(self, command: Sequence[str], keep: Sequence[int]) -> asyncio.SubprocessTransport:
-        try:
-            process, _ = await asyncio.get_running_loop().subprocess_exec(
-                lambda: self, *command, env=loader_variables(), cwd="/", pass_fds=keep, start_new_session=True
-            )
-        except OSError as error:
-            raise SandboxError(f"the sandbox could not start: {error}") from None
+        process, _ = await asyncio.get_running_loop().subprocess_exec(
+            lambda: self, *command, env=loader_variables(), cwd="/", pass_fds=keep, start_new_session=True
+        )
         return process
 
     def _outcome(self, line: bytes, warden_code: int | None) -> Outcome:

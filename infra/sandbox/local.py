@@ -64,9 +64,12 @@ class _Local:
         await asyncio.gather(*self._running.values(), return_exceptions=True)
 
     async def _run(self, call: Call, orders: dict[str, Any], stdin: bytes) -> Outcome:
-        with ExitStack() as stack:
-            launch = await asyncio.to_thread(self._launch, stack)
-            return await call.run(launch.warden, launch.keep, orders | launch.orders, stdin)
+        try:
+            with ExitStack() as stack:
+                launch = await asyncio.to_thread(self._launch, stack)
+                return await call.run(launch.warden, launch.keep, orders | launch.orders, stdin)
+        except OSError as error:
+            raise SandboxError(f"the sandbox could not start: {error}") from None
 
     def _launch(self, stack: ExitStack) -> walls.Launch:
         if self._config.kind == "none":
@@ -91,7 +94,7 @@ async def open_sandbox(
 ) -> AsyncIterator[Sandbox]:
     """A sandbox with a fresh folder. `hidden` paths stay out of sight even within one that is shown."""
     shown = [Path(path).expanduser() for path in (*config.read_only, *read_only)]
-    making = asyncio.ensure_future(asyncio.to_thread(Folder))
+    making = asyncio.ensure_future(asyncio.to_thread(_new_folder))
     sandbox = None
 
     async def close() -> None:
@@ -126,8 +129,17 @@ async def check_sandbox(config: SandboxConfig) -> None:
             raise InputError(str(error)) from None
         raise InputError(f"{str(error).rstrip('.')}; {_CURE}, {_UNSAFE}") from None
     if outcome.exit_code:
-        cause = f"it passes {sandbox.limits.describe(outcome.limit)}" if outcome.limit else outcome.stderr.strip()
+        cause = (
+            f"it is stopped at {sandbox.limits.describe(outcome.limit)}" if outcome.limit else outcome.stderr.strip()
+        )
         raise InputError(f"Python does not start in the sandbox: {cause.splitlines()[-1] if cause else 'it crashed'}")
+
+
+def _new_folder() -> Folder:
+    try:
+        return Folder()
+    except OSError as error:
+        raise SandboxError(f"the sandbox's folder could not be made: {error}") from None
 
 
 async def _to_the_end(work: Awaitable[T], hurry: Callable[[], None] = lambda: None) -> T:

@@ -25,6 +25,7 @@ _ABSENT = {  # programs take ENOSYS for an old kernel, and do without
     "io_uring_setup": (425, 425),  # a filter cannot see what these two are asked for
     "clone3": (435, 435),
 }
+_FALLOCATE = (285, 47)  # it could reserve the whole disk between two looks; the C library writes instead
 _CLONE, _UNSHARE, _SOCKET, _PRLIMIT = (56, 220), (272, 97), (41, 198), (302, 261)
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, 16)  # and netlink; vsock, for one, has no namespace
 _NEW_USER, _X32 = 0x10000000, 0x40000000
@@ -42,6 +43,7 @@ def program() -> bytes:
     ops += [_op(_LOAD, _NUMBER), *_when(_IF_ANY_BIT, _X32, absent)]
     for numbers in _ABSENT.values():
         ops += _when(_IF_EQUAL, numbers[column], absent)
+    ops += _when(_IF_EQUAL, _FALLOCATE[column], _op(_RETURN, _ERRNO | errno.EOPNOTSUPP))
     by_first_argument = {
         _CLONE: [*_when(_IF_ANY_BIT, _NEW_USER, denied), allow],  # in a user namespace one can mount a tmpfs
         _UNSHARE: [*_when(_IF_ANY_BIT, _NEW_USER, denied), allow],

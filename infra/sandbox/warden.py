@@ -6,7 +6,7 @@ killed, it ends everything. Under bubblewrap it is process 1, which the command 
 It is run as a file and imports only the standard library, since nothing else of this package is inside.
 """
 
-# ruff: noqa: PTH101, PTH116, PTH123, PTH208  # pathlib is slow to import, and this starts once for each command
+# ruff: noqa: PTH101, PTH102, PTH116, PTH123, PTH208  # pathlib is slow to import, and this starts for each command
 
 import ctypes
 import json
@@ -190,8 +190,8 @@ def _forward(port: int, path: str) -> None:
 def _become(orders: Orders) -> None:
     """The kernel's own limits are set wider than the watched ones, for what could happen between two looks."""
     os.setsid()
-    os.nice(10)
-    ceilings = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: orders.disk}
+    os.chdir(orders.folder)
+    ceilings = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: orders.disk + 1}
     ceilings[resource.RLIMIT_DATA] = 2 * orders.memory + orders.processes * _STACK
     if orders.own_user:
         ceilings[resource.RLIMIT_NPROC] = 2 * (orders.processes + _CONNECTIONS)
@@ -252,7 +252,9 @@ def _wait(orders: Orders, child: int, control: int, woken: int) -> tuple[int, st
             look = time.monotonic() + _PAUSE
 
 
-def _end_all() -> None:
+def _end_all(child: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child, signal.SIGKILL)  # at one stroke, so that none of these can fork ahead of the loop
     with suppress(ChildProcessError):
         while True:
             for pid in [-1] if os.getpid() == 1 else map(int, _family()):  # for process 1, -1 is its namespace
@@ -272,9 +274,9 @@ def _prepare(orders: Orders) -> None:
     _call("prctl", _SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     if os.getpid() != 1:
         os.stat("/proc/thread-self/children")  # a kernel built without it would hide every process from `_family`
-    with suppress(FileNotFoundError):
-        os.chmod(orders.folder, 0o700)
-    os.chdir(orders.folder)
+    with suppress(FileExistsError):  # whatever the command before did to it
+        os.mkdir(orders.folder)
+    os.chmod(orders.folder, 0o700)
 
 
 def main(control: int) -> None:
@@ -287,10 +289,11 @@ def main(control: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 gets only the signals that it handles
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    child = _start(orders, control)
     try:
-        code, limit = _wait(orders, _start(orders, control), control, woken)
+        code, limit = _wait(orders, child, control, woken)
     finally:
-        _end_all()
+        _end_all(child)
     if not limit and (code == -signal.SIGXFSZ or _over_disk(orders)):
         limit = "disk"
     with suppress(BrokenPipeError):
