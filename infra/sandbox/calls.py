@@ -5,13 +5,15 @@ import json
 import os
 import signal
 import socket
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any, cast
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
 
 import msgspec
 
 from rollbook.infra.sandbox.interface import Limit, Outcome, SandboxError
+from rollbook.infra.tasks import abandonable
 
 _GRACE_SECONDS = 30.0  # for a warden to start, or to end what it started, on a busy machine
 
@@ -22,24 +24,26 @@ class _Report(msgspec.Struct):
     failure: str | None = None
 
 
-class Call(asyncio.SubprocessProtocol):
-    def __init__(self, most_output: int) -> None:
-        self._room = most_output
-        self._output = {1: bytearray(), 2: bytearray()}
-        self._stopped, self._exited, self._drained = asyncio.Event(), asyncio.Event(), asyncio.Event()
+class _Pipe(asyncio.Protocol):
+    """Keeps as much of each piece as `room_for` grants."""
 
-    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
-        self._output[fd] += cast(bytes, data)[: max(0, self._room)]
-        self._room -= len(data)
-        if self._room < 0:
-            self.stop()
+    def __init__(self, room_for: Callable[[int], int]) -> None:
+        self._room_for = room_for
+        self.data = bytearray()
+        self.ended = asyncio.get_running_loop().create_future()
 
-    def process_exited(self) -> None:
-        self._exited.set()
-        self.stop()
+    def data_received(self, data: bytes) -> None:
+        self.data += data[: self._room_for(len(data))]
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._drained.set()
+        self.ended.set_result(None)
+
+
+class Call:
+    def __init__(self, most_output: int) -> None:
+        self._room = most_output
+        self._pipes = [_Pipe(self._room_for), _Pipe(self._room_for)]
+        self._stopped = asyncio.Event()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -48,38 +52,47 @@ class Call(asyncio.SubprocessProtocol):
         """Not to be cancelled: `stop` ends it. The orders go by socket, since any user can read a command line."""
         loop = asyncio.get_running_loop()
         ours, theirs = socket.socketpair()
-        with ours:
+        with ours, ExitStack() as stack:
             ours.setblocking(False)
             with theirs:
-                process = await self._spawn([*warden, str(theirs.fileno())], [*keep, theirs.fileno()])
-            try:
-                feed = cast(asyncio.WriteTransport, process.get_pipe_transport(0))
-                feed.write(stdin)
-                feed.write_eof()
-                with suppress(TimeoutError, ConnectionError):
-                    async with asyncio.timeout(orders["seconds"] + _GRACE_SECONDS):
-                        await loop.sock_sendall(ours, json.dumps(orders).encode() + b"\n")
-                        await self._stopped.wait()
-                ours.shutdown(socket.SHUT_WR)
-                if not await _within(self._exited):
-                    with suppress(ProcessLookupError):
-                        os.killpg(process.get_pid(), signal.SIGKILL)
-                report = b""
-                with suppress(BlockingIOError, ConnectionError):
-                    report = ours.recv(1 << 16).partition(b"\n")[0]
-                await _within(self._drained)
-            finally:
-                process.close()
-        return self._outcome(report, process.get_returncode())
+                process = await asyncio.to_thread(_spawn, warden, keep, theirs.fileno())
+            exited = asyncio.ensure_future(abandonable(process.wait))
+            exited.add_done_callback(lambda _: self.stop())
+            await self._connect(process, stdin, stack)
+            with suppress(TimeoutError, ConnectionError):
+                async with asyncio.timeout(orders["seconds"] + _GRACE_SECONDS):
+                    await loop.sock_sendall(ours, json.dumps(orders).encode() + b"\n")
+                    await self._stopped.wait()
+            ours.shutdown(socket.SHUT_WR)
+            await asyncio.wait([exited], timeout=_GRACE_SECONDS)
+            if not exited.done():
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            await asyncio.wait([exited, *(pipe.ended for pipe in self._pipes)], timeout=_GRACE_SECONDS)
+            report = b""
+            with suppress(BlockingIOError, ConnectionError):
+                report = ours.recv(1 << 16).partition(b"\n")[0]
+        return self._outcome(report, process.returncode)
 
-    async def _spawn(self, command: Sequence[str], keep: Sequence[int]) -> asyncio.SubprocessTransport:
-        process, _ = await asyncio.get_running_loop().subprocess_exec(
-            lambda: self, *command, env=loader_variables(), cwd="/", pass_fds=keep, start_new_session=True
-        )
-        return process
+    async def _connect(self, process: subprocess.Popen[bytes], stdin: bytes, stack: ExitStack) -> None:
+        loop = asyncio.get_running_loop()
+        pipes = iter(self._pipes)
+        for file in (process.stdout, process.stderr):
+            reader, _ = await loop.connect_read_pipe(lambda: next(pipes), file)
+            stack.callback(reader.close)
+        feed, _ = await loop.connect_write_pipe(asyncio.Protocol, process.stdin)
+        stack.callback(lambda: feed.abort() if feed.get_write_buffer_size() else None)  # or else it has closed
+        feed.write(stdin)
+        feed.write_eof()
+
+    def _room_for(self, size: int) -> int:
+        before, self._room = self._room, self._room - size
+        if self._room < 0:
+            self.stop()
+        return max(0, before)
 
     def _outcome(self, line: bytes, warden_code: int | None) -> Outcome:
-        stdout, stderr = (data.decode(errors="replace") for data in self._output.values())
+        stdout, stderr = (pipe.data.decode(errors="replace") for pipe in self._pipes)
         last_words = stderr.strip().rpartition("\n")[2][:300] or f"it ended with code {warden_code}"
         report = msgspec.json.decode(line, type=_Report) if line else _Report(failure=last_words)
         if report.failure:
@@ -93,8 +106,15 @@ def loader_variables() -> dict[str, str]:
     return {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
 
 
-async def _within(event: asyncio.Event) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_GRACE_SECONDS):
-            await event.wait()
-    return event.is_set()
+def _spawn(warden: Sequence[str], keep: Sequence[int], control: int) -> subprocess.Popen[bytes]:
+    """asyncio's own way waits on the event loop until the program has started."""
+    return subprocess.Popen(
+        [*warden, str(control)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=loader_variables(),
+        cwd="/",
+        pass_fds=[*keep, control],
+        start_new_session=True,
+    )

@@ -21,7 +21,7 @@ from rollbook.schemas.errors import InputError
 
 T = TypeVar("T")
 _CHECK_SECONDS = 60.0
-_CURE = "allow user namespaces (docs/sandbox.md says how, for Docker and Ubuntu)"
+_CURE = "allow user namespaces and mounts (docs/sandbox.md says how, for Docker and Ubuntu)"
 _UNSAFE = 'or set sandbox.kind = "none" to run model-written code on the host, unprotected'
 _MOUNTED_ANEW = ("/", "/dev", "/proc", "/tmp")
 

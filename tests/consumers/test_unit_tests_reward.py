@@ -3,12 +3,13 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from rollbook.consumers.rewards.pool import reward_pool
 from rollbook.consumers.rewards.programs.rows import Row, code_of
 from rollbook.schemas.config.sandbox import SandboxConfig
 from rollbook.schemas.errors import InputError
-from tests.support.rewards import details, reward_config, scores
+from tests.support.rewards import answers, details, reward_config, scores
 
 RIGHT, WRONG = "def add(a, b):\n    return a + b", "def add(a, b):\n    return a - b"
 ASSERTS = "assert add(0, 0) == 0\nassert add(1, 2) == 3"
@@ -62,8 +63,8 @@ async def test_a_program_is_judged_by_what_it_prints(pool):
 
 async def test_an_answer_may_go_on_from_a_prompt_that_is_code(pool):
     prompt = 'import operator\n\ndef add(a, b):\n    """The sum."""\n'
-    answers = ["    return operator.add(a, b)", "```python\ndef add(a, b): return operator.add(a, b)\n```", ""]
-    assert await scores(pool, *answers, prompt=prompt, label=CHECK, entry_point="add") == [1, 1, 0]
+    replies = ["    return operator.add(a, b)", "```python\ndef add(a, b): return operator.add(a, b)\n```", ""]
+    assert await scores(pool, *replies, prompt=prompt, label=CHECK, entry_point="add") == [1, 1, 0]
 
 
 async def test_leaving_early_or_claiming_success_scores_nothing(pool):
@@ -88,7 +89,14 @@ async def test_the_reason_for_a_failure_is_kept(pool):
     assert endless["extras"]["unit_tests"] == {"failed": "it was stopped at the time limit of 0.2 s"}
 
 
-async def test_an_agent_s_files_are_what_is_tested(pool):
+async def test_each_episode_is_judged_by_the_files_that_it_left(pool):
+    group = answers(*["I am done."] * 3, label="from sums import add\nassert add(1, 2) == 3")
+    left = [{"sums.py": RIGHT}, {"sums.py": WRONG}, {}]
+    samples = [replace(it, episode=json.dumps({"files": files})) for it, files in zip(group.samples, left, strict=True)]
+    assert [it.reward for it in (await pool.rescore(replace(group, samples=samples))).samples] == [1, 0, 0]
+
+
+async def test_a_row_s_files_are_written_first(pool):
     imported = "from sums.core import add\nassert add(1, 2) == 3"
     assert await scores(pool, "I am done.", label=imported, files={"sums/core.py": RIGHT}) == [1]
     assert await scores(pool, "I am done.", label=imported, files={}) == [0]

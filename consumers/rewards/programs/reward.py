@@ -19,8 +19,9 @@ from rollbook.infra import sandbox
 from rollbook.infra.sandbox import Sandbox, SandboxError, check_sandbox, open_sandbox
 from rollbook.schemas.config.sandbox import SandboxConfig
 from rollbook.schemas.config.values import Count, Seconds, Section
+from rollbook.schemas.episodes import summary_of
 from rollbook.schemas.errors import InputError, describe
-from rollbook.schemas.samples import Group
+from rollbook.schemas.samples import Group, Sample
 
 _PYTHON = (sys.executable, "-s")  # the folder is also the home, from which Python would load an agent's files at start
 _CHECKER = Path(__file__).with_name("checker.py").read_text()
@@ -44,10 +45,11 @@ class UnitTests:
             row, tests = await asyncio.to_thread(_read, group)
         except InputError as error:
             return [Outcome(error=str(error))] * len(group.samples)
-        return await together(self._score(sample.text, row, tests, watch) for sample in group.samples)
+        return await together(self._score(sample, row, tests, watch) for sample in group.samples)
 
-    async def _score(self, response: str, row: Row, tests: Script | list[Case], watch: Watch) -> Outcome:
-        code = code_of(response, row)
+    async def _score(self, sample: Sample, row: Row, tests: Script | list[Case], watch: Watch) -> Outcome:
+        row = msgspec.structs.replace(row, files=(row.files or {}) | summary_of(sample.episode).files)
+        code = code_of(sample.text, row)
         if isinstance(tests, Script) and tests.prelude and code.lstrip("\r\n").startswith((" ", "\t")):
             code = f"{tests.prelude}\n{code}"  # it is the body of the prompt's last function
         try:
@@ -65,6 +67,8 @@ class UnitTests:
 def _read(group: Group) -> tuple[Row, Script | list[Case]]:
     label, prompt, metadata = map(msgspec.json.decode, (group.label, group.prompt, group.metadata))
     row = row_of(metadata)
+    if any(sample.episode for sample in group.samples):  # what the tests import may be for an agent to write
+        row.files = row.files or {}
     return row, tests_of(label, prompt, row)
 
 
