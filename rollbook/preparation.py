@@ -147,7 +147,7 @@ def needs_label(config: Config) -> bool:
     """Loading the reward also shows that it can be loaded, and so for hooks and filters."""
     with (
         start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(reward_pool(config.reward)) as pool,
+        portal.wrap_async_context_manager(reward_pool(config.reward, sandbox=config.sandbox)) as pool,
         portal.wrap_async_context_manager(selector(config.selection, config.reward)),
     ):
         return pool.needs_label

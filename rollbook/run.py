@@ -184,7 +184,7 @@ class Run(Archive):
             **dict(flatten(settings or {})),
             "reward.name": reward,
         }
-        if other := [key for key in given if not key.startswith("reward.")]:
+        if other := [key for key in given if not key.startswith(("reward.", "sandbox."))]:
             raise InputError(f"config key {other[0]} has no bearing on a reward")
         config = parse_config({"model": "any"} | sources.anchored(given, Path.cwd()))
         name = name or re.sub(r"[^A-Za-z0-9]+", "_", reward.rpartition(":")[2]).strip("_")[:64]
@@ -192,7 +192,16 @@ class Run(Archive):
             raise InputError("the scores' name must be up to 64 letters, digits and underscores, and not `seconds`")
         now, limit = self._now(), self.config.rollout.max_new_tokens
         with self.folder.claim(f"rescore-{name}"), start_blocking_portal() as portal:
-            portal.call(rescore, now, name, config.reward, limit, lambda done: progress(done, now.accounts.accepted))
+            portal.call(
+                rescore,
+                now,
+                name,
+                config.reward,
+                limit,
+                lambda done: progress(done, now.accounts.accepted),
+                config.sandbox,
+                [self.folder.path],
+            )
         return name
 
     def gc(self, settings: Mapping[str, Any] | None = None, *, dry_run: bool = False) -> "Collection":

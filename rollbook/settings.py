@@ -68,9 +68,19 @@ def anchored(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
                 settings[key] = str(path.resolve())
     if paths := settings.get("prompts.path"):
         settings["prompts.path"] = _prompt_paths(paths, base)
+    if shown := settings.get("sandbox.read_only"):
+        settings["sandbox.read_only"] = _shown_paths(shown, base)
     if isinstance(python := settings.get("sglang.python"), str) and "/" in python:
         settings["sglang.python"] = abspath(base / Path(python).expanduser())  # noqa: PTH100  # its link must stay one
     return settings
+
+
+def _shown_paths(value: Any, base: Path) -> Any:
+    if isinstance(value, str):
+        value = [item.strip("\"'") for item in _ITEM.findall(value.removeprefix("[").removesuffix("]"))]
+    if not isinstance(value, list | tuple):
+        return value
+    return [str(base / Path(it).expanduser()) if isinstance(it, str | PathLike) else it for it in value]
 
 
 def _prompt_paths(value: Any, base: Path) -> Any:

@@ -125,14 +125,13 @@ class Reader:
                 self._tell(_FIELDS[event["field"]], event["text"], final=False)
 
     def _tell(self, field: Field, text: str, *, final: bool) -> None:
-        text = self._cut(self._held[field] + text) if final else self._held[field] + text
-        text = text if self._told[field] else text.lstrip()
-        certain = text if final else self._cut(text)[: max(0, len(text) - self._longest)]
-        if certain := certain.rstrip():
+        text = self._held[field] + text
+        certain = self._cut(text)[: None if final else max(0, len(text) - self._longest)].rstrip()
+        self._held[field] = text[len(certain) :]
+        if certain := certain if self._told[field] else certain.lstrip():
             self._told[field].append(certain)
             if self._listener:
                 self._listener(field, certain)
-        self._held[field] = text[len(certain) :]
 
     def _cut(self, text: str) -> str:
         return text.partition(self.stopped_at)[0] if self.stopped_at else text

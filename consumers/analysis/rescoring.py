@@ -15,6 +15,7 @@ from rollbook.consumers.rewards.pool import reward_pool
 from rollbook.pipeline import scores
 from rollbook.pipeline.moment import Moment
 from rollbook.schemas.config.rollout import RewardConfig
+from rollbook.schemas.config.sandbox import SandboxConfig
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.samples import from_arrow
 
@@ -23,10 +24,16 @@ _WINDOW = 64  # groups in flight, at the least
 
 
 async def rescore(
-    now: Moment, name: str, reward: RewardConfig, max_new_tokens: int, said: Callable[[int], None]
+    now: Moment,
+    name: str,
+    reward: RewardConfig,
+    max_new_tokens: int,
+    said: Callable[[int], None],
+    sandbox: SandboxConfig,
+    hidden: list[Path],
 ) -> None:
     """`said` hears how many groups have their scores, each time that more are saved."""
-    async with reward_pool(reward, max_new_tokens=max_new_tokens) as pool:
+    async with reward_pool(reward, max_new_tokens=max_new_tokens, sandbox=sandbox, hidden=hidden) as pool:
         _begin(now, name, reward)
         first = end = max((part.end for part in scores.parts(now.store, name)), default=0)
         rows: list[tuple[object, ...]] = []

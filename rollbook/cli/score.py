@@ -66,7 +66,7 @@ async def _score(file: IO[bytes], name: str, keys: "Keys", config: "Config", det
     rows = scored = unreadable = 0
     total, first_error = 0.0, None
     async with (
-        reward_pool(config.reward, max_new_tokens=config.rollout.max_new_tokens) as pool,
+        reward_pool(config.reward, max_new_tokens=config.rollout.max_new_tokens, sandbox=config.sandbox) as pool,
         aclosing(grade(file, keys, pool, watch)) as results,
     ):
         async for it in results:

@@ -1,7 +1,9 @@
 """A rollout worker."""
 
 import asyncio
-from contextlib import nullcontext
+import gc
+import resource
+from contextlib import nullcontext, suppress
 
 from rollbook import connections
 from rollbook.consumers.agents.assembly import episodes
@@ -25,7 +27,7 @@ def run(daemon: Daemon) -> None:
     async def work(stop: asyncio.Event) -> None:
         async with (
             daemon.joined(stop.is_set) as (queue, reporter),
-            reward_pool(config.reward) as scorer,
+            reward_pool(config.reward, sandbox=config.sandbox, hidden=[folder.path]) as scorer,
             selector(config.selection, config.reward) as chooser,
             episodes(daemon.manifest, tokenizer, [folder.path]) if config.agent.drivers() else nullcontext() as agents,
         ):
@@ -41,5 +43,9 @@ def run(daemon: Daemon) -> None:
 
             await race(roll_out(), engines.run())
 
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError):  # macOS has a lower limit than it says
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # an episode holds several files and sockets
+    gc.freeze()  # or each full collection walks transformers' objects, and holds up every turn
     with folder.claim(daemon.name):
         daemon.run(work)
