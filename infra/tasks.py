@@ -65,12 +65,12 @@ class Batcher(Generic[T]):
         self._last: asyncio.Event | None = None
         self._work = asyncio.Event()
 
-    async def send(self, *items: T) -> None:
-        """They are sent even if this call is cancelled."""
+    def post(self, *items: T) -> asyncio.Event:
+        """The event is set once they are sent."""
         self._waiting += items
         self._last = self._sent
         self._work.set()
-        await self._sent.wait()
+        return self._sent
 
     async def drain(self) -> None:
         if self._last:

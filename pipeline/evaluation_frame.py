@@ -23,9 +23,10 @@ def evaluations(tasks: pl.LazyFrame, samples: pl.LazyFrame, scoring: Scoring) ->
         found[source] = Tally(*tallies.name_and_step(source), None, prompts, scoring, dead=dead)
     groups = (
         samples.filter(_MEASURED)
-        .select("task_id", "reward", version=pl.col("versions").list.first())
+        .select("task_id", "rollout", "reward", version=pl.col("versions").list.first())
+        .unique(["task_id", "rollout"], maintain_order=True)
         .group_by("task_id", maintain_order=True)
-        .agg("reward", pl.col("version").first())
+        .agg("reward", pl.col("version").max())
         .select(_SOURCE, "reward", "version")
     )
     for source, rewards, version in groups.collect().iter_rows():

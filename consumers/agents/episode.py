@@ -1,4 +1,4 @@
-"""The handle through which an episode is generated. A turn is durable before anyone sees it whole."""
+"""The handle through which an episode is generated. A turn is saved while the agent reads it, and before the next."""
 
 import asyncio
 import copy
@@ -50,6 +50,7 @@ class Episode:
         self._setting, self._assignment, self._seed, self._transcript = setting, assignment, seed, transcript
         self._history = History(setting.template)
         self._asked: set[int] = set()  # the keys of turns that are running or done
+        self._saving: asyncio.Event | None = None
         self.turns: list[Turn] = []
         self.limit: LimitError | None = None  # once it has asked for more than it may have
         self.halted: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # by the engine's failure
@@ -94,9 +95,15 @@ class Episode:
         """The result of `work`, which JSON must be able to hold. Once it is saved, no worker does the work again."""
         key = self._key(name.encode())
         if key not in self._transcript.notes:
+            await self.saved()
             self._transcript.note(key, msgspec.json.encode(await work()).decode())
-            await self._assignment.save()
+            self._saving = self._assignment.save()
         return msgspec.json.decode(self._transcript.notes[key])
+
+    async def saved(self) -> None:
+        """Wait until all that is finished is durable."""
+        if self._saving:
+            await self._saving.wait()
 
     async def _turn(
         self,
@@ -128,8 +135,9 @@ class Episode:
             reader.read(draft.tokens)
             if not draft.finish_reason:
                 draft.watch = reader.read
+                await self.saved()
                 await self._assignment.generator.finish(self._assignment.lease, prompt, [draft], self._assignment.alive)
-                await self._assignment.save()
+                self._saving = self._assignment.save()
         except (TaskError, OutageError) as error:  # not the agent's to catch, nor to be scored as its doing
             if not self.halted.done():
                 self.halted.set_exception(error)

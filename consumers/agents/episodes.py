@@ -68,7 +68,7 @@ class Episodes:
         samples = self._samples(episode, course, summary)
         if not summary.error:  # a failed one is tried again by whoever holds the task next
             transcript.end(samples)
-            await assignment.save()
+            await assignment.save().wait()
         return samples
 
     async def _drive(self, task: Task, episode: Episode, course: Course) -> str | None:

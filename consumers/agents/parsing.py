@@ -21,7 +21,7 @@ _FIELDS: dict[str, Field] = {"content": "content", "reasoning_content": "reasoni
 _FIELDS["thinking"] = "reasoning_content"
 # Many models borrow a format. A chat template that holds the first text writes calls as that type of model does.
 _BORROWED = (("<function=", "qwen3_5"), ("<arg_key>", ""), ("<tool_call>", "qwen3"), ("<|tool_call>", "gemma4"))
-_HEADER_TOKENS = 24  # enough to hold what a template writes at the start of a reply
+_HEADER_TOKENS = 32  # enough to hold what a template writes at the start of a reply
 
 
 class _Function(msgspec.Struct):

@@ -1,9 +1,11 @@
 """Messages as tokens. What the model sampled never comes through here: only what stands between its turns."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jinja2
+from tokenizers import Tokenizer
 
 from rollbook.consumers.agents.chat import Message, Tool
 from rollbook.schemas.errors import InputError, describe
@@ -21,6 +23,11 @@ class Template:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", model: ModelFacts) -> None:
         self.tokenizer, self._vocabulary, self._stops = tokenizer, model.vocabulary, frozenset(model.stop_tokens)
         self._special = frozenset(id for id, token in tokenizer.added_tokens_decoder.items() if token.special)
+        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())  # with settings of its own
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        spellings = (repr(token.content)[1:-1] for token in tokenizer.added_tokens_decoder.values())
+        self._added = re.compile("|".join(map(re.escape, spellings)))
         once, twice = (self.text(f"a{_MARK * count}") for count in (1, 2))
         self._mark = _searchable(twice[len(once) :])
 
@@ -31,18 +38,21 @@ class Template:
     def opening(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
         """All that comes before the reply to these messages."""
         self.require_chat()
+        # Guarding costs twice as much as the rest, and few messages spell a token.
+        guarded = bool(self._added.search(str([messages, tools])))
         try:
-            tokens: Any = self.tokenizer.apply_chat_template(
+            result: Any = self.tokenizer.apply_chat_template(
                 list(messages),
                 tools=list(tools) or None,
                 add_generation_prompt=True,
-                sanitize_control_tokens=True,
+                tokenize=guarded,
+                sanitize_control_tokens=guarded,
                 return_dict=False,
                 tokenizer_kwargs={"verbose": False},
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise InputError(f"the chat template failed on the messages: {describe(error)}") from None
-        return self.checked(tokens)
+        return self.checked(result if guarded else self._backend.encode(result, add_special_tokens=False).ids)
 
     def bridge(self, reply: Message, last_token: int, messages: Sequence[Message]) -> list[int]:
         """What comes after a reply's last sampled token and before the reply to `messages`.

@@ -103,6 +103,7 @@ class ToolLoop:
             for call in reply.message["tool_calls"]:
                 name, arguments = call["function"]["name"], msgspec.to_builtins(call["function"]["arguments"])
                 if name in methods:
+                    await episode.saved()
                     result = await self._use(methods[name], arguments, in_thread, stateful=True)
                 elif name in self._functions:
                     result = await episode.once(call["id"], partial(self._use, self._functions[name], arguments))

@@ -16,7 +16,11 @@ SUFFIXES = (".parquet", ".jsonl", ".csv")
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 _NUMBER = r"^-?\d+(\.\d+)?$"
 _BATCH_ROWS = 4096
-_MESSAGE = pl.List(pl.Struct({"role": pl.String, "content": pl.String}))
+_MESSAGE: dict[str, Any] = {"role": pl.String, "content": pl.String}
+_CALL = pl.Struct(
+    {"id": pl.String, "type": pl.String, "function": pl.Struct({"name": pl.String, "arguments": pl.String})}
+)
+_OF_TURNS: dict[str, Any] = {"reasoning_content": pl.String, "tool_calls": pl.List(_CALL), "tool_call_id": pl.String}
 
 
 def export(frame: pl.LazyFrame, out: Path) -> int:
@@ -51,26 +55,43 @@ def write_csv(frame: pl.LazyFrame, file: IO[bytes], *, mark: bool = False) -> in
 
 
 def best(samples: pl.LazyFrame) -> pl.LazyFrame:
-    """For each distinct prompt, the finished sample with the highest reward, and of those the shortest."""
+    """For each distinct prompt, the finished sample with the highest reward, and of those the shortest.
+
+    Of an episode that branched, only the last sample holds the answer.
+    """
     keys = ["sequence", "sample_index"]
-    ranked = samples.filter(pl.col("reward").is_not_null(), finish_reason="stop")
+    hashes = [pl.col("prompt").hash(seed).alias(f"{seed}") for seed in (0, 1)]
+    ranked = samples.filter(pl.col("reward").is_not_null())
     ranked = ranked.filter(~pl.col("task_id").str.starts_with(tallies.PREFIX))  # they must not be trained on
-    ranked = ranked.select(
-        *keys, "reward", "length", *(pl.col("prompt").hash(seed).alias(f"{seed}") for seed in (0, 1))
+    found = ranked.select(*keys, "rollout", "reward", "length", "finish_reason", *hashes).collect(engine="streaming")
+    found = found.filter(
+        pl.col("sample_index") == pl.max("sample_index").over("sequence", "rollout"), finish_reason="stop"
     )
-    order = ranked.collect(engine="streaming").sort("reward", "length", *keys, descending=[True, False, False, False])
+    order = found.sort("reward", "length", *keys, descending=[True, False, False, False])
     chosen = order.unique(["0", "1"], keep="first").select(_key()).to_series()
     return samples.filter(_key().is_in(chosen.implode()))
 
 
 def conversations(samples: pl.LazyFrame) -> pl.LazyFrame:
-    """A fine-tuning set: the prompt's messages, and then the sample as the assistant's."""
+    """A fine-tuning set: the prompt's messages and then the sample as the assistant's, or an episode's turns."""
+    [(has_turns,)] = samples.select(pl.col("messages").is_not_null().any()).collect(engine="streaming").rows()
+    kind = pl.List(pl.Struct(_MESSAGE | _OF_TURNS if has_turns else _MESSAGE))
 
     def convert(rows: pl.Series) -> pl.Series:
-        return pl.Series([_messages(row["prompt"], row["text"]) for row in rows], dtype=_MESSAGE)
+        found = [_turns(row["messages"]) if row["messages"] else _messages(row["prompt"], row["text"]) for row in rows]
+        return pl.Series(found, dtype=kind)
 
-    messages = pl.struct("prompt", "text").map_batches(convert, _MESSAGE, is_elementwise=True)
+    messages = pl.struct("prompt", "text", "messages").map_batches(convert, kind, is_elementwise=True)
+    samples = samples.filter(pl.col("finish_reason").is_not_null())  # or else its episode failed before any reply
     return samples.select(messages.alias("messages"), "reward", "task_id")
+
+
+def _turns(messages: str) -> list[dict[str, Any]]:
+    """A call's arguments are JSON text, as in OpenAI's format."""
+    found = msgspec.json.decode(messages)
+    for call in (call for message in found for call in message.get("tool_calls") or ()):
+        call["function"]["arguments"] = msgspec.json.encode(call["function"]["arguments"]).decode()
+    return [{name: message.get(name) for name in _MESSAGE | _OF_TURNS} for message in found]
 
 
 def _messages(prompt: str, reply: str) -> list[dict[str, Any]]:

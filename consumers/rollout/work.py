@@ -1,6 +1,7 @@
 """What a worker asks of a way of making a task's samples."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -25,7 +26,7 @@ class Assignment(Struct, frozen=True):
     saved: list[Group]  # the parts of its partial
     generator: Generator
     alive: Callable[[], None]  # says that the work is getting on
-    save: Callable[[], Awaitable[None]]  # returns once all that is unsaved now is durable
+    save: Callable[[], asyncio.Event]  # which is set once all that is unsaved now is durable
 
     def group(self, samples: list[Sample]) -> Group:
         prompt = self.lease.prompt

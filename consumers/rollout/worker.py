@@ -158,7 +158,7 @@ class Worker:
         else:
             group = replace(group, generate_seconds=generated - started, reward_seconds=time.monotonic() - generated)
             job.work = None
-            await self._outbox.finished.send((lease.claim, with_reward_stage(group), filtered))
+            await self._outbox.finished.post((lease.claim, with_reward_stage(group), filtered)).wait()
             self._carry_on(group)
 
     async def _judge(self, job: _Job, group: Group) -> tuple[Group, str | None]:
@@ -203,17 +203,17 @@ class Worker:
         return Assignment(lease, sampling, self._seed, saved, self._generator, job.advance, save)
 
     async def _give_back(self, jobs: list[_Job], reason: str, *, failed: bool) -> None:
-        await self._save(jobs)
+        await self._save(jobs).wait()
         if jobs:
             await self._queue.release([job.lease.claim for job in jobs], reason, failed)
 
-    async def _save(self, jobs: list[_Job]) -> None:
-        await self._outbox.unfinished.send(*((job.lease.claim, job.work) for job in jobs if job.work))
+    def _save(self, jobs: list[_Job]) -> asyncio.Event:
+        return self._outbox.unfinished.post(*((job.lease.claim, job.work) for job in jobs if job.work))
 
     async def _save_often(self) -> None:
         while True:
             await asyncio.sleep(self._config.save_seconds)
-            await self._save(list(self._jobs.values()))
+            await self._save(list(self._jobs.values())).wait()
 
     async def _heartbeats(self) -> None:
         while True:

@@ -136,13 +136,13 @@ async def test_a_sample_whose_reward_fails_is_stored_with_its_tokens_and_its_err
 async def test_an_evaluation_task_is_scored_with_no_penalty_hook_or_filter(rigged, monkeypatch):
     reward, sent = {"name": "mine:by_label", "overlong_buffer": 2}, {}
 
-    async def send(outbox, claim, group, filtered):
-        sent[claim.task] = ([it.reward for it in group.samples], filtered is not None)
+    async def complete(results):
+        sent.update({it.group.task: (it.rewards, it.filtered is not None) for it in results})
+        return [None] * len(results)
 
     def measure_the_second(lease):
         return replace(lease, prompt=replace(lease.prompt, evaluation="set")) if lease.claim.task == "s:1" else lease
 
-    monkeypatch.setattr("rollbook.consumers.rollout.outbox.Outbox.send", send)
     async with rigged(reward, hooks=("truncated",), filters=("equal_rewards",)) as rig, rig.coordinator(0) as queue:
         lease = queue.lease
 
@@ -150,6 +150,7 @@ async def test_an_evaluation_task_is_scored_with_no_penalty_hook_or_filter(rigge
             return list(map(measure_the_second, await lease(*arguments)))
 
         monkeypatch.setattr(queue, "lease", marked)
+        monkeypatch.setattr(queue, "complete", complete)
         await queue.submit("s", 0, labelled("[1, 1]", "[1, 1]"))
         async with rig.worker():
             await until(lambda: len(sent) == 2)

@@ -10,8 +10,11 @@ def frame(tasks):
     fates = pl.LazyFrame(
         [(task, fate) for task, (fate, _) in tasks.items()], {"task_id": str, "fate": str}, orient="row"
     )
-    rows = [(task, reward, [7, 7]) for task, (_, rewards) in tasks.items() for reward in rewards]
-    samples = pl.LazyFrame(rows, {name: SAMPLES[name] for name in ("task_id", "reward", "versions")}, orient="row")
+    rows = [(task, *pair, [7, 7]) for task, (_, rewards) in tasks.items() for pair in enumerate(rewards)]
+    rows += rows[2:3]  # an episode that branched
+    samples = pl.LazyFrame(
+        rows, {name: SAMPLES[name] for name in ("task_id", "rollout", "reward", "versions")}, orient="row"
+    )
     return evaluations(fates, samples, Scoring((1, 2))).collect()
 
 
