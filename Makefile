@@ -6,8 +6,8 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python .venv --con
 SERVICES := kafka or ray or s3
 CHOSEN := $(if $(MARK),($(MARK)) and )
 WITH_SERVICES := $(if $(MARK),$(if $(filter kafka ray s3 not,$(MARK)),services),services)
-# It computes on every core, so it runs alone.
-DEMO := tests/rollbook/test_learning.py
+# Two tests at a time with a thread each get through more than one test with every core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 # pytest ends with 5 when a marker has no tests on one side.
 EITHER := || test $$? = 5
 
@@ -17,12 +17,11 @@ demo: .venv/plain
 	$(BIN)/rollbook demo
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 -m "not (slow or sglang or browser or $(SERVICES))" --ignore $(DEMO)
-	$(BIN)/pytest -m "not slow" $(DEMO)
+	$(PYTEST) -m "not (slow or sglang or browser or $(SERVICES))"
 
 # Every test, or those of some markers: make test-all MARK=kafka
 test-all: .venv/dev $(if $(MARK),$(findstring sglang,$(MARK)),sglang) $(WITH_SERVICES)
-	$(BIN)/pytest -m "$(CHOSEN)not ($(SERVICES))" $(EITHER)
+	$(PYTEST) -m "$(CHOSEN)not ($(SERVICES))" $(EITHER)
 	$(if $(WITH_SERVICES),tests/loopback $(BIN)/pytest -m "$(CHOSEN)($(SERVICES))" $(EITHER))
 
 # Apache Kafka on loopback, until Ctrl-C: make kafka BROKERS=3

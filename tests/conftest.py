@@ -9,6 +9,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: not item.get_closest_marker("timeout"))  # the longest first, so that none runs alone
     on_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if on_gpu:
         import torch

@@ -1,6 +1,5 @@
 """The shipped configs, on the real model."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -12,8 +11,9 @@ from tests.support.runs import write_jsonl
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.timeout(900)
 def test_the_demo_learns_to_add(tmp_path):
-    output = command(tmp_path, "demo", environment=os.environ)
+    output = command(tmp_path, "demo")
     rewards = rollbook.open(tmp_path / "runs/demo").steps().collect()["reward"]
     assert rewards[0] < 0.5  # only the first step is sampled by the untrained model
     assert rewards.tail(5).mean() >= 0.7
@@ -27,5 +27,5 @@ def test_the_gsm8k_example_trains_two_steps(tmp_path):
     question = "Ada has {} jars of 12 beads. How many beads has she?"
     rows = [{"question": question.format(n), "answer": f"{n} * 12 = {12 * n}\n#### {12 * n}"} for n in range(2, 12)]
     prompts = write_jsonl(tmp_path / "problems.jsonl", rows)
-    command(tmp_path, "train", ROOT / "examples/gsm8k.toml", "--set", f"prompts.path={prompts}", environment=os.environ)
+    command(tmp_path, "train", ROOT / "examples/gsm8k.toml", "--set", f"prompts.path={prompts}")
     assert_clean(tmp_path / "runs/gsm8k", trained=8)

@@ -49,7 +49,7 @@ async def note_checksums(address, seen):
 async def test_the_demo_learns_and_the_server_holds_the_trainer_s_weights_at_every_version(tmp_path):
     """The first three steps use the plugin's fallback, and the rest the plugin."""
     model, seen = source.locate("HuggingFaceTB/SmolLM2-135M-Instruct"), {}
-    with sglang.server(model, tmp_path, **{"engine.threads": os.cpu_count()}) as launched:
+    with sglang.server(model, tmp_path) as launched:
         await sglang.until_ready(launched)
         settings = {"engine.kind": "sglang", "sglang.urls": launched.address.url}
         async with running(note_checksums(launched.address, seen)):
