@@ -40,6 +40,10 @@ class Piece(Struct, frozen=True, array_like=True):
     error: str | None = None  # this sample failed; the others go on
     experts: bytes = b""  # int16, for each further position before the newest token: the experts of every layer
 
+    @property
+    def is_last(self) -> bool:
+        return bool(self.finish_reason or self.error)
+
 
 class EngineState(Struct, frozen=True):
     version: int | None  # None until it has weights

@@ -49,7 +49,7 @@ class Service(ABC):
                 while unfinished:
                     items = [await outlet.get(), *(outlet.get_nowait() for _ in range(outlet.qsize()))]
                     pieces = [item for item in items if isinstance(item, Piece)]
-                    ended = sum(bool(piece.finish_reason or piece.error) for piece in pieces)
+                    ended = sum(piece.is_last for piece in pieces)
                     unfinished, self._samples = unfinished - ended, self._samples - ended
                     yield pieces
                     if unfinished and (error := next((it for it in items if isinstance(it, RollbookError)), None)):

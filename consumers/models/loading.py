@@ -10,6 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
+from rollbook.consumers.models import cpu
 from rollbook.consumers.models.conversion import DTYPES, from_torch, to_torch
 from rollbook.pipeline.weights import chain
 from rollbook.pipeline.weights.tensors import Weights
@@ -25,6 +26,8 @@ def claim_device(name: str, threads: int | None, *, shared: bool) -> torch.devic
         torch.zeros(1, device=device)
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"the device {name} cannot be used: {describe(error)}") from None
+    if device.type == "cpu":
+        cpu.keep_freed_memory()
     if threads or shared:
         torch.set_num_threads(threads or max(1, torch.get_num_threads() // 2))
     return device

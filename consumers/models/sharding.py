@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from rollbook.consumers.models import forward, loading
+from rollbook.consumers.models import cpu, forward, loading
 from rollbook.pipeline.weights.tensors import Weights
 from rollbook.schemas.errors import InputError, describe
 
@@ -23,6 +23,8 @@ def place(
     model = loading.view(folder, weights, dtype) if sharded else loading.build(folder, weights, dtype, device)
     padded = forward.can_pad(model)
     model.requires_grad_(trained)
+    if device.type == "cpu":
+        cpu.use_onednn(model, trained=True)
     if sharded:
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)

@@ -7,10 +7,12 @@ from typing import Any, Protocol
 import torch
 from torch.nn.functional import pad as widen
 from transformers import PreTrainedModel
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, DynamicLayer
 
 from rollbook.consumers.models import forward
 from rollbook.consumers.models.forward import Tokens
+
+_SPARE_COLUMNS = 32
 
 
 class Cohort(Protocol):
@@ -18,6 +20,25 @@ class Cohort(Protocol):
 
     def advance(self, rows: list[int], tokens: list[int]) -> None:
         """Keep only these rows, and run one more token of each."""
+
+
+class _RoomyLayer(DynamicLayer):
+    """Keys and values with columns to spare, so that a token is added without copying all before it."""
+
+    def __init__(self, layer: DynamicLayer) -> None:
+        super().__init__()
+        self.keys, self.values, self.is_initialized = layer.keys, layer.values, True
+        self._room: list[torch.Tensor] = []
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        assert self.keys is not None and self.values is not None
+        start, stop = self.keys.shape[2], self.keys.shape[2] + keys.shape[2]
+        # Rows that join or leave put other tensors in place of the views of `_room`.
+        if not self._room or self._room[0].data_ptr() != self.keys.data_ptr() or stop > self._room[0].shape[2]:
+            self._room = [widen(it, (0, 0, 0, stop - start + _SPARE_COLUMNS)) for it in (self.keys, self.values)]
+        self._room[0][:, :, start:stop], self._room[1][:, :, start:stop] = keys, values
+        self.keys, self.values = self._room[0][:, :, :stop], self._room[1][:, :, :stop]
+        return self.keys, self.values
 
 
 class PaddedCohort:
@@ -32,6 +53,7 @@ class PaddedCohort:
             self._mask = torch.cat([self._mask, real], 1)
             self.logits[real[:, 0]] = forward.run(model, self._cache, ids, self._mask, last).flatten(0, -2)
             self._pad_on_the_left()
+        self._cache.layers = [_RoomyLayer(layer) for layer in self._cache.layers]
 
     def advance(self, rows: list[int], tokens: list[int]) -> None:
         if len(rows) < len(self._mask):

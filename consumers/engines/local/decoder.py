@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from rollbook.consumers.engines.engine import Draw, Piece, Request
 from rollbook.consumers.engines.local import sampling
 from rollbook.consumers.engines.local.cohorts import Cohort, EvenCohort, PaddedCohort
-from rollbook.consumers.models import forward, loading
+from rollbook.consumers.models import cpu, forward, loading
 from rollbook.consumers.models.conversion import to_torch
 from rollbook.pipeline.weights.tensors import Weights
 from rollbook.schemas.config.engines import EngineConfig
@@ -59,6 +59,7 @@ class Decoder:
             self._model, own = None, {}
             dtype = loading.compute_dtype(self._config.precision, self._device, weights)
             self._model = loading.build(self._folder, weights, dtype, self._device)
+            cpu.use_onednn(self._model, trained=False)
             self._padded = forward.can_pad(self._model)
         self.version = version
 
@@ -130,7 +131,7 @@ class Decoder:
                 piece = Piece(sequence.draw.index, [token], [logprob], id, step, _finish_reason(sequence))
             else:
                 piece = Piece(sequence.draw.index, [], [], id, step, error="the model's logits are not finite")
-            if piece.finish_reason or piece.error:
+            if piece.is_last:
                 sequence.done = True
             yield sequence, piece
 

@@ -113,10 +113,10 @@ class Gateway(Service):
                         piece = replace(piece, finish_reason="stop")
                     elif len(tokens) >= limit and not piece.finish_reason:  # aborted at its very last token
                         piece = replace(piece, finish_reason="length")
-                    if not ended and (piece.tokens or piece.experts or piece.finish_reason or piece.error):
+                    if not ended and (piece.tokens or piece.experts or piece.is_last):
                         outlet.put_nowait(piece)
                         self.reassure()
-                    ended = ended or bool(piece.finish_reason or piece.error)
+                    ended = ended or piece.is_last
         finally:
             self._sent -= 1
             if not self._sent:
