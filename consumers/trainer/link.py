@@ -4,6 +4,7 @@ Only the first rank speaks to the queue. It passes on references, and each rank 
 """
 
 import secrets
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from rollbook.consumers.models import sharding
-from rollbook.consumers.trainer.charts import charts
+from rollbook.consumers.trainer.charts import Charts, charts
 from rollbook.consumers.trainer.dataset import Dataset, Step
 from rollbook.consumers.trainer.publisher import Dtypes, NamedTensors, Publisher, dtype_of
 from rollbook.consumers.trainer.ranks import ALONE, Ranks
@@ -41,10 +42,8 @@ class Connection(NamedTuple):
 class _Head(Publisher):
     """The first rank's side. Making one fences the run's trainer before it."""
 
-    def __init__(
-        self, connection: Connection, store: Store, config: WeightsConfig, chart: Callable[[Version], None]
-    ) -> None:
-        (self._queue, self._portal), self._chart = connection, chart
+    def __init__(self, connection: Connection, store: Store, config: WeightsConfig, charts: Charts) -> None:
+        (self._queue, self._portal), self._charts = connection, charts
         self._name = secrets.token_hex(8)
         self._portal.call(self._queue.join_trainer, self._name)
         super().__init__(Writer(store, config, self.versions()), self._tell)
@@ -58,10 +57,19 @@ class _Head(Publisher):
         batch = self._portal.call(self._queue.batch, self._name, after, _POLL_SECONDS)
         return batch or not self._portal.call(self._queue.starved)
 
+    def chart_evaluations(self) -> bool:
+        """Chart those that have ended at the newest version. Returns whether another is still to come."""
+        if not self._charts.wants_evaluations:
+            return False
+        status = self._portal.call(self._queue.status)
+        self._charts.add_evaluations(it for it in status.evaluations if it.step == status.step)
+        return bool(status.evaluating)
+
     def _tell(self, version: Version) -> None:
+        self.chart_evaluations()  # the batch of this step was not recorded until they had ended
         while not self._portal.call(self._queue.publish, self._name, version, _POLL_SECONDS):
             pass  # this step's first version is being evaluated
-        self._chart(version)
+        self._charts.add_version(version)
 
 
 class Link:
@@ -120,6 +128,12 @@ class Link:
         """Wait until all is durable and announced, and return the newest version. Raises what went wrong."""
         return self.ranks.share(self._head.flush() if self._head else None, Version | None)
 
+    def chart_last_evaluations(self, stopped: Callable[[], bool] = lambda: False) -> None:
+        """If the run is charted, wait for the newest version's evaluations. Call it after the last step."""
+        self.flush()
+        while self._head and not stopped() and self._head.chart_evaluations():
+            time.sleep(_POLL_SECONDS)
+
     def published(self) -> Weights:
         """The newest version's weights."""
         self.flush()
@@ -136,8 +150,8 @@ def linked(
     if connection is None:
         yield Link(None, folder.store, manifest, ranks)
         return
-    with charts(folder, manifest) as chart:
-        head = _Head(connection, folder.store, manifest.config.weights, chart)
+    with charts(folder, manifest) as charted:
+        head = _Head(connection, folder.store, manifest.config.weights, charted)
         try:
             yield Link(head, folder.store, manifest, ranks)
         finally:

@@ -80,6 +80,8 @@ def train(
         idle_since = time.monotonic()
     if saved != cursor:
         checkpoint()
+    say("finishing")
+    link.chart_last_evaluations(stopped)
 
 
 def save(learner: Learner, store: Store, ranks: Ranks, cursor: Cursor, keep: int) -> None:
