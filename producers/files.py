@@ -13,8 +13,6 @@ from rollbook.producers.formats import document, jsonl, streams
 from rollbook.producers.rows import Block, Part, Row, bad_block, parse_line
 from rollbook.schemas.errors import InputError
 
-__all__ = ["PromptFile", "Row", "fingerprint", "format_suffix", "in_order", "parse_line"]
-
 HASHED_BYTES = 64 << 20
 _SAMPLE_BYTES = 64 << 10
 _TAKEN_ROWS = 1024

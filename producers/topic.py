@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from rollbook.infra.kafka.clients import Fetcher, Record
 from rollbook.infra.tasks import abandonable
 from rollbook.pipeline.queue import Queue
-from rollbook.producers.files import Row, parse_line
 from rollbook.producers.intake import Intake
 from rollbook.producers.producer import hand_in
+from rollbook.producers.rows import Row, parse_line
 from rollbook.schemas.errors import DamagedError
 from rollbook.schemas.manifest import Manifest
 from rollbook.schemas.records import Prompt

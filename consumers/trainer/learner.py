@@ -20,6 +20,7 @@ from rollbook.consumers.trainer.objective import Objective, Terms
 from rollbook.consumers.trainer.ranks import ALONE, Ranks
 from rollbook.consumers.trainer.rows import FILLER, Row
 from rollbook.consumers.trainer.teachers import Teacher
+from rollbook.consumers.trainer.teachers.local import Local, score_rows
 from rollbook.pipeline.weights.tensors import Tensor, Weights
 from rollbook.schemas.config import Config
 from rollbook.schemas.errors import InputError
@@ -141,7 +142,7 @@ class Learner:
 
     def _load_teacher(self, role: str, name: str | None) -> Teacher:
         if name is None:
-            return teachers.Local(self._folder, self._first, self._precision, self._device, sharded=self._sharded)
+            return Local(self._folder, self._first, self._precision, self._device, sharded=self._sharded)
         return teachers.load(f"train.{role}", name, self._config, self._folder, self._device, sharded=self._sharded)
 
     def _own_batches(self, batch: list[Row]) -> list[list[Row]]:
@@ -158,7 +159,7 @@ class Learner:
         theirs = {role: teacher.score(batches, temperature) for (role, _), teacher in self._teachers.items()}
         totals = torch.zeros(len(Terms._fields), dtype=torch.float64, device=self._device)
         for index, batch in enumerate(batches):
-            logprobs = teachers.score_rows(self.model, batch, temperature, padded=self._padded)
+            logprobs = score_rows(self.model, batch, temperature, padded=self._padded)
             terms = self._objective.terms(logprobs, batch, **{role: it[index] for role, it in theirs.items()})
             (terms.loss / (divisor / self._ranks.size)).backward()  # FSDP2 takes the mean over ranks
             totals += torch.stack([term.detach().double() for term in terms])

@@ -5,8 +5,9 @@ import pyarrow.parquet as pq
 import pytest
 from msgspec.structs import replace
 
-from rollbook.producers.files import PromptFile, Row
+from rollbook.producers.files import PromptFile
 from rollbook.producers.intake import Intake
+from rollbook.producers.rows import Row
 from rollbook.schemas.errors import InputError
 from tests.support.models import make_tokenizer
 from tests.support.runs import FACTS, manifest, write_jsonl
