@@ -6,7 +6,7 @@ so it is the very policy that the engines sample from. Each rank holds the same 
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -19,6 +19,7 @@ from rollbook.consumers.trainer import rows, teachers
 from rollbook.consumers.trainer.objective import Objective, Terms
 from rollbook.consumers.trainer.ranks import ALONE, Ranks
 from rollbook.consumers.trainer.rows import FILLER, Row
+from rollbook.consumers.trainer.spreading import spread
 from rollbook.consumers.trainer.teachers import Teacher
 from rollbook.consumers.trainer.teachers.local import Local, score_rows
 from rollbook.pipeline.weights.tensors import Tensor, Weights
@@ -27,6 +28,7 @@ from rollbook.schemas.errors import InputError
 from rollbook.schemas.records import Metrics
 from rollbook.schemas.samples import Group
 
+_Convert = Callable[[torch.Tensor, torch.dtype], torch.Tensor]
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _SPLIT = ("master", *_MOMENTS)  # the kinds of state that each rank has its own rows of
 
@@ -46,7 +48,7 @@ class Learner:
         self.model, self._padded = sharding.place(folder, first, dtype, device, sharded=self._sharded, trained=True)
         self._parameters = dict(self.model.named_parameters())
         self._rounding = {name: self._dtypes.get(name, main) for name in self._parameters}
-        self._masters = self._own_rows(first)
+        self._masters = self._own_rows(first, spread)
         self._refresh()
         if not self._sharded:
             for name, parameter in self._parameters.items():
@@ -101,7 +103,7 @@ class Learner:
 
     def align(self, published: Weights) -> None:
         """Move each master that does not round to its published value onto that value."""
-        for name, value in self._own_rows(published).items():
+        for name, value in self._own_rows(published, torch.Tensor.to).items():
             master = self._masters[name]
             rounded = master.to(self._rounding[name]).float()
             master.copy_(torch.where(rounded.view(torch.int32) == value.view(torch.int32), master, value))
@@ -132,11 +134,12 @@ class Learner:
                 self._optimiser.state[master] = {key: it.to(self._device, copy=True) for key, it in saved.items()}
         self._refresh()
 
-    def _own_rows(self, weights: Weights) -> dict[str, torch.Tensor]:
-        """This rank's part of each parameter, exactly, in float32."""
+    def _own_rows(self, weights: Weights, convert: _Convert) -> dict[str, torch.Tensor]:
+        """This rank's part of each parameter, in float32. `convert` is given it whole, with its published dtype."""
         own = {}
         for name, tensor in loading.exact_parameters(self._folder, weights).items():
-            part = tensor[self.wanted_rows("master/", len(tensor))] if self._sharded else tensor
+            whole = convert(tensor, self._rounding[name])
+            part = whole[self.wanted_rows("master/", len(whole))] if self._sharded else whole
             own[name] = part.to(self._device, torch.float32, copy=True)
         return own
 

@@ -90,7 +90,9 @@ def test_steps_too_small_for_bfloat16_add_up_in_the_masters(tiny_model, precisio
     for step in range(1, 6):
         trained.step(groups, step)
     assert (trained._masters["model.norm.weight"] - before).abs().median() == pytest.approx(5e-6, rel=0.2)
-    assert torch.equal(trained.model.model.norm.weight.float(), before)
+    assert torch.equal(
+        trained.model.model.norm.weight.float(), trained._masters["model.norm.weight"].bfloat16().float()
+    )
 
 
 def test_training_from_a_checkpoint_gives_the_same_bits(tiny_model, store):
