@@ -4,7 +4,11 @@ Both sides have the same model, precision, prompts in the same order, batch, rew
 new process, and a step ends when its weights can be sampled from: for us when its delta is stored, and for TRL when
 the optimiser returns. The rate covers all from the end of the first step to the end of the last, so ours includes
 the journal, every delta and each checkpoint on the way. TRL saves nothing. `start` is the time to the end of the
-first step, and `whole` is the process's life, which for us ends with a checkpoint.
+first step, and `whole` is the process's life, which for us ends with a checkpoint. `reward` is the mean over the last
+third of the steps.
+
+Both keep float32 master weights and compute in `--precision`. Ours also rounds the weights to the checkpoint's
+bfloat16, as it publishes them; `--set weights.dtype=float32` turns that off.
 """
 
 import json

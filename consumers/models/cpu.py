@@ -45,7 +45,7 @@ class _Product(torch.autograd.Function):
         return _linear(inputs, weight, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         inputs, weight = context.saved_tensors
         of_bias = gradient.sum(0) if context.needs_input_grad[2] else None
         return _linear(gradient, weight.T), _linear(gradient.T, inputs.T), of_bias

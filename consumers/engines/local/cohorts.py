@@ -26,17 +26,19 @@ class _RoomyLayer(DynamicLayer):
     """Keys and values with columns to spare, so that a token is added without copying all before it."""
 
     def __init__(self, layer: DynamicLayer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.keys, self.values, self.is_initialized = layer.keys, layer.values, True
         self._room: list[torch.Tensor] = []
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         assert self.keys is not None and self.values is not None
-        start, stop = self.keys.shape[2], self.keys.shape[2] + keys.shape[2]
+        start, stop = self.keys.shape[2], self.keys.shape[2] + key_states.shape[2]
         # Rows that join or leave put other tensors in place of the views of `_room`.
         if not self._room or self._room[0].data_ptr() != self.keys.data_ptr() or stop > self._room[0].shape[2]:
             self._room = [widen(it, (0, 0, 0, stop - start + _SPARE_COLUMNS)) for it in (self.keys, self.values)]
-        self._room[0][:, :, start:stop], self._room[1][:, :, start:stop] = keys, values
+        self._room[0][:, :, start:stop], self._room[1][:, :, start:stop] = key_states, value_states
         self.keys, self.values = self._room[0][:, :, :stop], self._room[1][:, :, :stop]
         return self.keys, self.values
 
