@@ -152,7 +152,7 @@ def main() -> None:
     parser.add_argument("--svg", type=Path, help="default: learning.svg in the folder")
     parser.add_argument("--config", type=Path, default=DEMO)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--staleness", type=int, default=1, help="of the asynchronous runs")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
