@@ -11,14 +11,14 @@ def arguments(description: str) -> argparse.ArgumentParser:
 
 
 class Results:
-    """A figure is a cost, unless its unit is `/s`. Either way a ratio above 1 is in our favour."""
+    """A figure is a cost, unless its unit is `/s` or it is a `gain`. Either way a ratio above 1 is in our favour."""
 
     def __init__(self) -> None:
         self.rows: list[dict] = []
         print(f"{'case':<52}{'ours':>13}{'peer':>13}{'ratio':>8}")
 
-    def add(self, case: str, ours: float, peer: float, unit: str, **more: object) -> None:
-        ratio = ours / peer if unit == "/s" else peer / ours
+    def add(self, case: str, ours: float, peer: float, unit: str, *, gain: bool = False, **more: object) -> None:
+        ratio = ours / peer if gain or unit == "/s" else peer / ours
         self.rows.append({"case": case, "ours": ours, "peer": peer, "ratio": ratio, "unit": unit, **more})
         extras = "".join(f"  {key} {value:.4g}" for key, value in more.items())
         print(f"{case:<52}{ours:>10.4g} {unit:<2}{peer:>10.4g} {unit:<2}{ratio:>8.2f}{extras}", flush=True)

@@ -33,6 +33,7 @@ SETTINGS = {
     "evaluation.samples": 4,
     "evaluation.k": "1,2",
     "evaluation.pass_reward": 0.6,
+    "charts.tensorboard": "board",
 }
 
 
@@ -66,3 +67,9 @@ def test_an_asynchronous_run_that_is_killed_in_an_evaluation_makes_each_once_at_
         assert row["reward"] == pytest.approx(samples["reward"].mean())
     newest = json.loads(command(project, "status", RUN, "--json"))["evaluations"][-1]
     assert (newest["step"], newest["pass_at"]["2"]) == (3, pytest.approx(found["pass@2"][-1]))
+
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    charted = EventAccumulator(str(project / "board/config")).Reload().Scalars("evaluation/held/reward")
+    stored = dict(rollbook.open(project / RUN).evaluations().select("step", "reward").collect().rows())
+    assert {it.step: it.value for it in charted} == pytest.approx(stored)
