@@ -25,6 +25,15 @@ async def race(*work: Awaitable[Any]) -> None:
             task.result()
 
 
+async def give_up(task: asyncio.Future[Any], seconds: float) -> None:
+    """Cancel a task and wait for it to clean up. If that takes too long, cancel that too, and wait no more."""
+    try:
+        if task.cancel():
+            await asyncio.wait([task], timeout=seconds)
+    finally:
+        task.cancel()
+
+
 async def abandonable(function: Callable[..., T], *arguments: Any) -> T:
     with Strand() as strand:
         return await strand.call(partial(function, *arguments))
@@ -51,6 +60,8 @@ class Strand:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function())
+                except StopIteration as error:  # which no asyncio future can hold
+                    future.set_exception(RuntimeError(repr(error)))
                 except BaseException as error:
                     future.set_exception(error)
 

@@ -5,7 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollbook.schemas.errors import DamagedError, FencedError, InputError, RollbookError, UnavailableError
+from rollbook.schemas.errors import DamagedError, FencedError, InputError, LimitError, RollbookError, UnavailableError
 
 if TYPE_CHECKING:
     from rollbook.run import Run
@@ -14,6 +14,7 @@ __all__ = [
     "DamagedError",
     "FencedError",
     "InputError",
+    "LimitError",
     "RollbookError",
     "UnavailableError",
     "create",

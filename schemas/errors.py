@@ -30,12 +30,16 @@ class UnavailableError(RollbookError):
     """A server did not answer, or failed while answering. The same call may succeed later."""
 
 
+class LimitError(RollbookError):
+    """An episode has no turns or tokens left. It is scored as it stands."""
+
+
 def describe(error: BaseException) -> str:
     """Any exception as one bounded line, with no secret in it."""
     text = " ".join(redacted(str(error)).split())
     if not isinstance(error, RollbookError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
-    return text[:1000]
+    return text[:1000].encode(errors="replace").decode()
 
 
 def printable(text: str) -> str:

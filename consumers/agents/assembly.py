@@ -42,13 +42,13 @@ async def episodes(
         if config.rollout:
             driver = Custom(config.rollout, config.folder)
         elif config.function or config.command:
-            setting.template.require_chat()
+            setting.template.check()
             gateway = await stack.enter_async_context(Gateway())
             driver = command = Command(config, gateway, partial(sandbox, gateway=(gateway.port, gateway.socket)))
             await command.check()
         else:
             driver = loop = ToolLoop(config, {_PYTHON: python_tool(sandbox)})
-            setting.template.require_chat()
+            setting.template.check()
             if loop.has_tools and setting.no_tools:
                 raise InputError(setting.no_tools)
         yield partial(Episodes, config, setting, driver, asyncio.Semaphore(config.concurrency))

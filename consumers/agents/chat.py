@@ -19,10 +19,6 @@ Field = Literal["content", "reasoning_content"]
 Listener = Callable[[Field, str], None]
 
 
-class LimitError(Exception):
-    """The episode has no turns or tokens left. It is scored as it stands."""
-
-
 class Reply(Struct, frozen=True):
     message: Message
     finish_reason: Literal["stop", "tool_calls", "length"]

@@ -67,12 +67,12 @@ class Command:
                 seconds = self._config.seconds + _GRACE_SECONDS
                 outcome = await sandbox.run(self._command, stdin=text, env=variables, seconds=seconds)
                 course.output = redacted(outcome.stdout + outcome.stderr).replace(key, "***")[-_OUTPUT_CHARACTERS:]
+                if self._config.function and not outcome.exit_code:
+                    course.response = msgspec.json.decode(await sandbox.read(_RESULT), type=str | None)
                 if episode.limit:
                     raise episode.limit  # an agent may well crash on the refusal
                 if outcome.exit_code:
                     raise StageError(f"it {_ending(sandbox, outcome)}")
-                if self._config.function:
-                    course.response = msgspec.json.decode(await sandbox.read(_RESULT), type=str | None)
             if self._config.collect:
                 with course.stage("collect"):
                     course.files = await self._collect(sandbox)

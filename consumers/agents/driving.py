@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import msgspec
 from msgspec import Struct
 
-from rollbook.consumers.agents.chat import LimitError, Message, Tool
+from rollbook.consumers.agents.chat import Message, Tool
 from rollbook.consumers.agents.episode import Episode
 from rollbook.consumers.agents.turns import Turn
 from rollbook.infra import imports
 from rollbook.schemas.episodes import StageRecord, Status
-from rollbook.schemas.errors import InputError, describe
+from rollbook.schemas.errors import InputError, LimitError, RollbookError, describe
 from rollbook.schemas.records import Lease
 
 
@@ -39,7 +39,7 @@ class Task(Struct, frozen=True):
         return cls(lease.claim.task, index, prompt, messages, stored.tokens, row.get("tools") or [], label, row)
 
 
-class StageError(Exception):
+class StageError(RollbookError):
     """A failure that is already in words."""
 
 
@@ -62,7 +62,7 @@ class Course(Struct):
         except LimitError as error:
             status, cause = "limit", str(error)
         except (Exception, SystemExit) as error:
-            status, cause = "failed", str(error) if isinstance(error, StageError | InputError) else describe(error)
+            status, cause = "failed", describe(error)
             raise StageError(f"its {name} stage failed: {cause}") from error
         finally:
             seconds = round(time.monotonic() - started, 3)

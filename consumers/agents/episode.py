@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import struct
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import count
 from typing import Any
@@ -11,7 +12,7 @@ import msgspec
 import xxhash
 from msgspec import Struct
 
-from rollbook.consumers.agents.chat import LimitError, Listener, Message, Reply, Tool
+from rollbook.consumers.agents.chat import Listener, Message, Reply, Tool
 from rollbook.consumers.agents.history import History
 from rollbook.consumers.agents.parsing import Grammar, Reader
 from rollbook.consumers.agents.templating import Template
@@ -19,7 +20,7 @@ from rollbook.consumers.agents.transcript import Transcript
 from rollbook.consumers.agents.turns import Turn
 from rollbook.consumers.rollout.generation import OutageError, TaskError
 from rollbook.consumers.rollout.work import Assignment
-from rollbook.schemas.errors import InputError
+from rollbook.schemas.errors import InputError, LimitError
 from rollbook.schemas.records import pack_tokens
 
 _CHARACTERS_PER_TOKEN = 256  # text this much longer than the limit is refused without being tokenised
@@ -50,6 +51,7 @@ class Episode:
         self._setting, self._assignment, self._seed, self._transcript = setting, assignment, seed, transcript
         self._history = History(setting.template)
         self._asked: set[int] = set()  # the keys of turns that are running or done
+        self._doing: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._saving: asyncio.Event | None = None
         self.turns: list[Turn] = []
         self.limit: LimitError | None = None  # once it has asked for more than it may have
@@ -69,7 +71,7 @@ class Episode:
         if tools and self._setting.no_tools:
             raise InputError(self._setting.no_tools)
         place = self._history.find(messages, tools)
-        self._require_room(sum(len(it.get("content") or "") for it in place.messages) // _CHARACTERS_PER_TOKEN)
+        await self._require_room(sum(len(it.get("content") or "") for it in place.messages) // _CHARACTERS_PER_TOKEN)
         context = self._history.context(place)
         answer = await self._turn(place.parent, context, list(place.messages), tools, max_tokens, stop, listener)
         self._history.add(place, answer.turn)
@@ -94,10 +96,11 @@ class Episode:
     async def once(self, name: str, work: Callable[[], Awaitable[Any]]) -> Any:
         """The result of `work`, which JSON must be able to hold. Once it is saved, no worker does the work again."""
         key = self._key(name.encode())
-        if key not in self._transcript.notes:
-            await self.saved()
-            self._transcript.note(key, msgspec.json.encode(await work()).decode())
-            self._saving = self._assignment.save()
+        async with self._doing[key]:
+            if key not in self._transcript.notes:
+                await self.saved()
+                self._transcript.note(key, msgspec.json.encode(await work()).decode())
+                self._saving = self._assignment.save()
         return msgspec.json.decode(self._transcript.notes[key])
 
     async def saved(self) -> None:
@@ -118,7 +121,7 @@ class Episode:
         stop, length = [stop] if isinstance(stop, str) else stop, (parent.length if parent else 0) + len(context)
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"a turn needs at least one token, not {max_tokens}")
-        self._require_room(length)
+        await self._require_room(length)
         limit = min(max_tokens or 2**31, self._assignment.sampling.max_new_tokens, self._setting.max_tokens - length)
         before = [struct.pack("<q", parent.key), pack_tokens(parent.draft.tokens)] if parent else []
         asked = self._key(*before, pack_tokens(context), msgspec.json.encode([limit, stop]))
@@ -147,7 +150,7 @@ class Episode:
             raise
         finally:
             draft.watch = None
-        message = reader.message(f"{key:016x}")
+        message, turn.text = reader.message(f"{key:016x}"), reader.text()
         messages.append(copy.deepcopy(message))
         self.turns.append(turn)
         return Answer(
@@ -156,12 +159,12 @@ class Episode:
             length,
             len(draft.tokens),
             reader.stopped_at,
-            text=reader.text(),
+            text=turn.text,
             tokens=list(draft.tokens),
             turn=turn,
         )
 
-    def _require_room(self, length: int) -> None:
+    async def _require_room(self, length: int) -> None:
         setting = self._setting
         if len(self._asked) >= setting.max_turns:
             self.limit = LimitError(f"the episode has had its {setting.max_turns} turns (agent.max_turns)")
@@ -169,7 +172,9 @@ class Episode:
             self.limit = LimitError(f"the conversation has {length} tokens or more; the limit is {setting.max_tokens}")
         else:
             return
-        raise self.limit
+        error = self.limit
+        await asyncio.sleep(0)  # or a caller that tries for ever would never let its deadline pass
+        raise error
 
     def _key(self, *parts: bytes) -> int:
         return xxhash.xxh3_64_intdigest(b"".join(parts), self._seed) >> 1

@@ -15,9 +15,9 @@ from rollbook.consumers.agents.turns import branches, sample_of
 from rollbook.consumers.rewards import outcomes
 from rollbook.consumers.rewards.waiting import together
 from rollbook.consumers.rollout.drafts import seed_of
-from rollbook.consumers.rollout.generation import TaskError
+from rollbook.consumers.rollout.generation import OutageError
 from rollbook.consumers.rollout.work import Assignment, Part
-from rollbook.infra.tasks import race
+from rollbook.infra.tasks import give_up, race
 from rollbook.schemas.config.agent import AgentConfig
 from rollbook.schemas.episodes import Summary
 from rollbook.schemas.errors import describe, redacted
@@ -72,18 +72,28 @@ class Episodes:
         return samples
 
     async def _drive(self, task: Task, episode: Episode, course: Course) -> str | None:
+        """Why the episode failed, if it did. Only an outage of the engine is raised."""
+        driving, seconds = asyncio.ensure_future(self._driver.drive(task, episode, course)), self._config.seconds
         try:
-            async with asyncio.timeout(self._config.seconds):
-                await race(self._driver.drive(task, episode, course), episode.halted)
-        except TimeoutError:
-            return f"it took more than {self._config.seconds:g} s (agent.seconds)"
-        except TaskError as error:
-            course.stages[-1:] = [replace(it, status="failed", error=str(error)) for it in course.stages[-1:]]
-            return f"a turn failed: {error}"
-        except StageError as error:
-            logger.warning("task %s, episode %d: %s", task.id, task.index, error, exc_info=error.__cause__)
-            return str(error)
-        return None
+            done, _ = await asyncio.wait(
+                [driving, episode.halted], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            await give_up(driving, self._config.tool_seconds)
+        if not done:
+            return f"it took more than {seconds:g} s (agent.seconds)"
+        error: BaseException | None
+        if episode.halted in done:
+            if isinstance(error := episode.halted.exception(), OutageError):
+                raise error
+            error = StageError(f"a turn failed: {error}")
+        elif driving.cancelled():
+            error = StageError("something that it waited for was cancelled")
+        elif not (error := driving.exception()):
+            return None
+        logger.warning("task %s, episode %d: %s", task.id, task.index, describe(error), exc_info=error.__cause__)
+        course.stages = [replace(it, status="failed") if it.status == "timeout" else it for it in course.stages]
+        return describe(error) if isinstance(error, StageError) else f"its cleaning up raised {describe(error)}"
 
     def _samples(self, episode: Episode, course: Course, summary: Summary) -> list[Sample]:
         samples = [sample_of(*branch) for branch in branches(episode.turns, course.chosen)] or [EMPTY]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _MARK = " zqx"  # stands for a reply. Repeated, its tokens do not depend on what is around it
+_CURE = "give one with prompts.chat_template"
 _QUESTION = {"role": "user", "content": "?"}
 _TOOL = {"name": "zqx", "description": "?", "parameters": {"type": "object", "properties": {}, "required": []}}
 
@@ -37,12 +38,46 @@ class Template:
 
     def opening(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
         """All that comes before the reply to these messages."""
-        self.require_chat()
+        return self._render([], messages, tools)
+
+    def bridge(
+        self, reply: Message, last_token: int, messages: Sequence[Message], system: Sequence[Message] = ()
+    ) -> list[int]:
+        """What comes after a reply's last sampled token and before the reply to `messages`.
+
+        The template is shown a stand-in for the history, so the cost does not grow with the episode, and a template
+        that rewrites earlier turns cannot touch them.
+        """
+        stand_ins: list[Message] = [{"role": "assistant", "content": _MARK * 3}]
+        if calls := reply.get("tool_calls"):  # some templates print a result by its call, and some print no calls
+            marks = [{"a": "a"}] * (len(calls) - 1) + [{"a": _MARK * 3}]
+            pairs = zip(calls, marks, strict=True)
+            calls = [call | {"function": call["function"] | {"arguments": mark}} for call, mark in pairs]
+            stand_ins.insert(0, {"role": "assistant", "content": "", "tool_calls": calls})
+        for stand_in in stand_ins:
+            tokens = self._render([*system, _QUESTION, stand_in], messages, ())
+            if (start := _searchable(tokens).find(self._mark)) >= 0:
+                for enders in (self._stops, self._special):
+                    if end := next((at for at in range(start, len(tokens)) if tokens[at] in enders), None):
+                        return tokens[end + (tokens[end] == last_token) :]
+        raise InputError(f"the chat template does not print an earlier reply with a special token at its end; {_CURE}")
+
+    def check(self) -> None:
+        self.bridge({}, 0, [_QUESTION])
+
+    def prints_tools(self) -> bool:
+        tools = [{"type": "function", "function": _TOOL}]
+        return self.opening([_QUESTION], tools) != self.opening([_QUESTION], ())
+
+    def _render(self, stand_in: list[Message], messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
+        """Tokens before the mark of a stand-in may be left out."""
+        if not self.tokenizer.chat_template:
+            raise InputError(f"the model has no chat template; {_CURE}")
         # Guarding costs twice as much as the rest, and few messages spell a token.
         guarded = bool(self._added.search(str([messages, tools])))
         try:
             result: Any = self.tokenizer.apply_chat_template(
-                list(messages),
+                [*stand_in, *messages],
                 tools=list(tools) or None,
                 add_generation_prompt=True,
                 tokenize=guarded,
@@ -52,35 +87,10 @@ class Template:
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise InputError(f"the chat template failed on the messages: {describe(error)}") from None
-        return self.checked(result if guarded else self._backend.encode(result, add_special_tokens=False).ids)
-
-    def bridge(self, reply: Message, last_token: int, messages: Sequence[Message]) -> list[int]:
-        """What comes after a reply's last sampled token and before the reply to `messages`.
-
-        The template is shown a stand-in for the history, so the cost does not grow with the episode, and a template
-        that rewrites earlier turns cannot touch them.
-        """
-        stand_in: Message = {"role": "assistant", "content": _MARK * 3}
-        if calls := reply.get("tool_calls"):
-            marks = [{"a": "a"}] * (len(calls) - 1) + [{"a": _MARK * 3}]
-            pairs = zip(calls, marks, strict=True)
-            calls = [call | {"function": call["function"] | {"arguments": mark}} for call, mark in pairs]
-            stand_in = {"role": "assistant", "content": "", "tool_calls": calls}
-        tokens = self.opening([_QUESTION, stand_in, *messages], ())
-        if (start := _searchable(tokens).find(self._mark)) < 0:
-            raise InputError("the chat template does not print an earlier reply, or its tool calls")
-        for enders in (self._stops, self._special):
-            if (end := next((at for at in range(start, len(tokens)) if tokens[at] in enders), None)) is not None:
-                return tokens[end + (tokens[end] == last_token) :]
-        raise InputError("the chat template does not end a reply with a special token")
-
-    def require_chat(self) -> None:
-        if not self.tokenizer.chat_template:
-            raise InputError("the model has no chat template; give one with prompts.chat_template")
-
-    def prints_tools(self) -> bool:
-        tools = [{"type": "function", "function": _TOOL}]
-        return self.opening([_QUESTION], tools) != self.opening([_QUESTION], ())
+        if not guarded:
+            start = max(0, result.find(_MARK)) if stand_in else 0
+            result = self._backend.encode(result[start:], add_special_tokens=False).ids
+        return self.checked(result)
 
     def checked(self, tokens: list[int]) -> list[int]:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:

@@ -79,7 +79,7 @@ class ToolLoop:
             await stack.enter_async_context(environment)
         elif isinstance(environment, AbstractContextManager):
             await in_thread(environment.__enter__)
-            stack.push_async_callback(self._close, environment, in_thread)
+            stack.push_async_callback(in_thread, partial(environment.__exit__, None, None, None))
         parameters = inspect.signature(environment.reset).parameters
         if not any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
             row = {name: value for name, value in row.items() if name in parameters}
@@ -88,11 +88,6 @@ class ToolLoop:
                 raise StageError(f"reset returned {observation!r:.40}, not text or None")
             task.messages[-1]["content"] += observation
         return environment
-
-    async def _close(self, environment: Any, in_thread: _InThread) -> None:
-        with suppress(TimeoutError):  # its thread may be stuck in a call
-            async with asyncio.timeout(self._config.tool_seconds):
-                await in_thread(partial(environment.__exit__, None, None, None))
 
     async def _converse(
         self, task: Task, episode: Episode, tools: list[Tool], methods: dict[str, Function], in_thread: _InThread
@@ -125,7 +120,9 @@ class ToolLoop:
                 text = str(await _call(function, arguments, in_thread))
         except SandboxError:  # which is not the model's doing
             raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if (own := asyncio.current_task()) and own.cancelling():
+                raise
             if deadline.expired() and stateful:
                 raise StageError(
                     f"{function.__name__} took more than {seconds:g} s, and may still be running"

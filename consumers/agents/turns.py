@@ -18,6 +18,7 @@ class Turn(Struct, eq=False):
     context: list[int]  # between the parent's reply and its own
     draft: Draft
     messages: list[Message]  # those of the context, and then its reply
+    text: str = ""  # of the reply, with any reasoning and calls
 
     def ancestry(self) -> Iterator["Turn"]:
         turn: Turn | None = self
@@ -80,7 +81,7 @@ def sample_of(run: list[Turn], trained: bool) -> Sample:
             for key, spans in groupby((it for it in mask if it.length), lambda it: it.trained)
         ],
         run[-1].draft.finish_reason,
-        text=run[-1].messages[-1]["content"],
+        text=run[-1].text,
         experts=np.concatenate(experts) if experts else None,
         own_prompt=np.array(run[0].prompt(), np.int32),
         messages=msgspec.json.encode(list(chain.from_iterable(turn.messages for turn in path))).decode(),

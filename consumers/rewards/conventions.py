@@ -192,7 +192,7 @@ def _completion(reply: Reply) -> Any:
 
 def _slime_sample(reply: Reply, prompt: Any, label: Any, row: dict[str, Any], before: list[int]) -> SlimeSample:
     status = Status.TRUNCATED if reply.finish_reason == "length" else Status.COMPLETED
-    metadata, tokens = row | _inner(row, "metadata"), before + reply.tokens
+    metadata, tokens = row | _inner(row, "metadata"), (reply.own_prompt or before) + reply.tokens
     return SlimeSample(
         reply.index, prompt, reply.text, label, metadata, tokens, len(reply.tokens), status, reply.reward
     )

@@ -89,10 +89,7 @@ class Graders:
         reach = self.traits[function].reach
         if reach == "sample" and len(samples) > 1:
             return await self._one_by_one(function, group, samples, watch)
-        replies = [
-            Reply(it.index, it.text, it.tokens.tolist(), it.finish_reason, it.reward, it.messages, it.episode)
-            for it in samples
-        ]
+        replies = list(map(_reply, samples))
         step = max((span.step for sample in group.samples for span in sample.versions), default=0)
         question = Question(
             function, group.prompt, group.label, group.metadata, group.prompt_tokens.tolist(), step, replies
@@ -118,6 +115,13 @@ class Graders:
         if outage := next((outcome.error for outcome in found if outcome.outage), None):
             raise UnavailableError(f"{self._functions[question.function].name} {outage}")
         return found
+
+
+def _reply(it: Sample) -> Reply:
+    own_prompt = None if it.own_prompt is None else it.own_prompt.tolist()
+    return Reply(
+        it.index, it.text, it.tokens.tolist(), it.finish_reason, it.reward, it.messages, it.episode, own_prompt
+    )
 
 
 @asynccontextmanager

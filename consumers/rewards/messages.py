@@ -43,6 +43,7 @@ class Reply(Struct, frozen=True):
     reward: float | None
     messages: str | None = None  # JSON text, of an episode, as is the next
     episode: str | None = None
+    own_prompt: list[int] | None = None
 
 
 class Question(Struct, frozen=True):

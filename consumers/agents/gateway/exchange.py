@@ -5,9 +5,9 @@ import logging
 
 from aiohttp import web
 
-from rollbook.consumers.agents.chat import Chat, Field, LimitError
+from rollbook.consumers.agents.chat import Chat, Field
 from rollbook.consumers.agents.gateway.dialect import Dialect, Fault, Stream
-from rollbook.schemas.errors import InputError, describe
+from rollbook.schemas.errors import InputError, LimitError, describe
 
 MAX_BODY_BYTES = 16 << 20
 MAX_REQUESTS = 32  # of one key at once; the bodies of the rest wait unread

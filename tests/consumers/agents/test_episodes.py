@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollbook.consumers.models import loading
 from rollbook.consumers.trainer import losses, rows
-from rollbook.consumers.trainer.teachers import score_rows
+from rollbook.consumers.trainer.teachers.local import score_rows
 from rollbook.pipeline import packs
 from rollbook.schemas.episodes import summary_of
 from tests.support import runs
@@ -43,6 +43,19 @@ async def fan_out(task, episode):
     answers = [await episode.generate(root, "<|im_end|> next", [7], stop=["c"]) for _ in range(3)]
     episode.state["texts"] = [it.text for it in answers]
     return answers[:2]
+
+async def vote(task, episode):
+    first, second = [await episode.chat(task.messages) for _ in range(2)]
+    return await episode.chat([*task.messages, first.message, user("More.")])
+
+async def insist(task, episode):
+    while True:
+        try:
+            await episode.chat(task.messages)
+        except Exception:
+            pass
+        if task.index:
+            return
 
 async def broken(task, episode):
     if task.index:
@@ -99,6 +112,19 @@ async def test_a_rewritten_history_is_another_sample_of_the_same_rollout(rig):
     batch = rows.rows_of([group], lambda rewards: [it - sum(rewards) / len(rewards) for it in rewards])
     assert {(row.sample.rollout, row.advantage) for row in batch} == {(0, -0.5), (1, 0.5)}
     assert rows.totals(batch) == (2 * (9 + 2), 2, 1.5)
+
+
+async def test_of_two_replies_that_read_alike_the_one_with_the_same_reasoning_goes_on(rig):
+    rig.engine.script = lambda prompt: f"<think>{len(rig.engine.requests)}</think>5"
+    unused, chosen = (await rig.run(rollout="own.py:vote")).samples
+    assert (rig.trained(unused), chosen.text) == ("", "<think>3</think>5")
+    assert rig.trained(chosen) == "<think>1</think>5<|im_end|><think>3</think>5<|im_end|>"
+
+
+async def test_a_rollout_that_ignores_its_limit_ends_at_its_deadline(rig):
+    rig.engine.script = ["5"]
+    late, good = (await rig.run({"rollout.samples": 2}, rollout="own.py:insist", max_turns=1, seconds=1)).samples
+    assert ("agent.seconds" in late.error, good.reward) == (True, 1)
 
 
 async def test_shared_turns_are_trained_once_and_turns_that_are_not_returned_never(rig):

@@ -59,6 +59,28 @@ class Dice(Counter):
     def reset(self, **row):
         return super().reset(random.getrandbits(60))
 
+made = []
+class Stuck(Counter):
+    async def __aenter__(self):
+        made.append(self)
+    async def __aexit__(self, *failure):
+        if self is made[0]:
+            await asyncio.Future()
+
+class Leaky(Stuck):
+    async def __aexit__(self, *failure):
+        if self is made[0]:
+            raise OSError("no \\udc80")
+
+async def cancelled() -> str:
+    """Waits for what was cancelled."""
+    (inner := asyncio.Future()).cancel()
+    await inner
+
+def exhausted() -> str:
+    """Has no more."""
+    return next(iter(()))
+
 def by_state(completions, environments, **row):
     return [it.total + len(turns) / 100 for it, turns in zip(environments, completions)]
 '''
@@ -170,6 +192,21 @@ async def test_an_episode_that_fails_keeps_its_tokens_and_the_others_are_scored(
     assert (failed.reward, stages(failed), scored.reward) == (None, {"setup": "done", "turns": status}, 1)
     assert cause in failed.error
     assert "step" in rig.trained(failed)
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("Stuck", "agent.seconds"), ("Leaky", "cleaning up raised OSError: no ?")])
+async def test_an_environment_that_cannot_clean_up_fails_only_its_episode(rig, kind, cause):
+    rig.engine.script, limits = ["5"], {"seconds": 1, "tool_seconds": 0.1}
+    failed, scored = (
+        await rig.run({"rollout.samples": 2}, {"start": 0}, environment=f"tools.py:{kind}", concurrency=1, **limits)
+    ).samples
+    assert (cause in failed.error, scored.reward) == (True, 1)
+
+
+async def test_exceptions_that_steer_python_are_messages_like_any_other(rig):
+    rig.engine.script = [call("cancelled") + call("exhausted"), "5"]
+    [sample] = (await rig.run(tools="tools.py:cancelled,tools.py:exhausted")).samples
+    assert contents(sample, "tool") == ["Error: CancelledError", "Error: RuntimeError: StopIteration()"]
 
 
 async def test_a_task_whose_episodes_all_fail_dies_with_the_cause(rig):

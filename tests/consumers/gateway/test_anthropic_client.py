@@ -1,8 +1,7 @@
 import anthropic
 import pytest
 
-from rollbook.consumers.agents.chat import LimitError
-from rollbook.schemas.errors import InputError
+from rollbook.schemas.errors import InputError, LimitError
 from tests.support.scripted_chat import ADD, HELLO, SCHEMA, TURNS, call, conversation, reply, result
 
 CACHED = {"cache_control": {"type": "ephemeral"}}

@@ -2,7 +2,7 @@ import openai
 import pydantic
 import pytest
 
-from rollbook.consumers.agents.chat import LimitError
+from rollbook.schemas.errors import LimitError
 from tests.support.scripted_chat import ADD, HELLO, TURNS, call, conversation, reply, result
 
 
