@@ -7,14 +7,14 @@ from rollbook.pipeline import topics
 from rollbook.pipeline.folder import RunFolder
 from rollbook.pipeline.founding import found
 from rollbook.schemas.config import parse_config
-from rollbook.schemas.manifest import FORMAT, Manifest, ModelFacts
+from rollbook.schemas.manifest import FORMAT, NO_FACTS, Manifest
 from rollbook.schemas.records import Metrics, Stored, Version
 
 
 def make(path: Path, settings: dict) -> RunFolder:
     folder, config = RunFolder(path), parse_config({"model": "none", "train.steps": 10**9, **settings})
-    facts, prefix = ModelFacts("", "", 2**31 - 1, None, []), topics.prefix_for(folder, config.kafka)
-    found(folder, Manifest(FORMAT, secrets.token_hex(8), config, facts, None, False, prefix), lambda store: [])
+    prefix = topics.prefix_for(folder, config.kafka)
+    found(folder, Manifest(FORMAT, secrets.token_hex(8), config, NO_FACTS, None, False, prefix), lambda store: [])
     return folder
 
 

@@ -1,17 +1,19 @@
 """The interface to a run's files, and its implementation on a local or shared file system."""
 
+import io
 import mmap
 import os
 import secrets
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from rollbook.schemas.errors import DamagedError, InputError
 
 _STAGED = ".staged"
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _MAP_BYTES = 1 << 18  # reading a smaller file is quicker than mapping it, and holds no descriptor
 Parts = Iterable[bytes | memoryview]
 
@@ -55,7 +57,7 @@ def names(store: Store, folder: str) -> list[str]:
 
 
 def checked_name(name: str, location: str) -> str:
-    if name.startswith("/") or ".." in PurePosixPath(name).parts:
+    if name.startswith("/") or ".." in name.split("/"):
         raise InputError(f"{name} lies outside {location}")
     return name
 
@@ -67,13 +69,13 @@ class FileStore:
         self.root, self.location = root, str(root)
 
     def put(self, name: str, parts: Parts, *, private: bool = False, exclusive: bool = False) -> int:
-        with self.staging(name, private=private, exclusive=exclusive) as staged, staged.open("wb") as file:
+        with self._stage(name, private, exclusive) as (descriptor, _), open(descriptor, "wb", closefd=False) as file:
             file.writelines(parts)
             return file.tell()
 
     def get(self, name: str) -> memoryview:
         try:
-            return map_file(self._path(name))
+            return map_file(f"{self.location}/{checked_name(name, self.location)}")
         except (FileNotFoundError, NotADirectoryError):
             raise MissingError(f"{name} is missing from {self.root}") from None
 
@@ -109,35 +111,52 @@ class FileStore:
                     path.unlink()
 
     @contextmanager
-    def staging(self, name: str, *, private: bool = False, exclusive: bool = False) -> Iterator[Path]:
+    def staging(self, name: str) -> Iterator[Path]:
         """An empty hidden file, which becomes `name` if the block ends without an error."""
-        path = self._path(name)
-        _make_folder(path.parent)
-        staged = path.with_name(f".{secrets.token_hex(8)}{_STAGED}")
-        descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
+        with self._stage(name, False, False) as (_, hidden):
+            yield self._path(name).with_name(hidden)
+
+    @contextmanager
+    def _stage(self, name: str, private: bool, exclusive: bool) -> Iterator[tuple[int, str]]:
+        """Gives the hidden file's descriptor and name. It makes no `Path`, which costs about as much as a sync."""
+        parent, _, own = checked_name(name, self.location).rpartition("/")
+        folder, hidden = self._open_folder(parent), f".{secrets.token_hex(8)}{_STAGED}"
         try:
-            yield staged
-            os.fsync(descriptor)
+            descriptor = os.open(hidden, _NEW_FILE, 0o600 if private else 0o666, dir_fd=folder)
+            try:
+                yield descriptor, hidden
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
             if exclusive:
-                path.hardlink_to(staged)
-                staged.unlink()
+                os.link(hidden, own, src_dir_fd=folder, dst_dir_fd=folder)
+                os.unlink(hidden, dir_fd=folder)
             else:
-                staged.replace(path)
-        except BaseException:
-            staged.unlink(missing_ok=True)
+                os.replace(hidden, own, src_dir_fd=folder, dst_dir_fd=folder)
+            os.fsync(folder)
+        except BaseException as error:
+            with suppress(OSError):
+                os.unlink(hidden, dir_fd=folder)
+            if isinstance(error, OSError) and error.filename == hidden:
+                raise OSError(error.errno, error.strerror, str(self._path(name))) from None
             raise
         finally:
-            os.close(descriptor)
-        sync_folder(path.parent)
+            os.close(folder)
+
+    def _open_folder(self, name: str) -> int:
+        with suppress(FileNotFoundError):
+            return os.open(f"{self.location}/{name}", os.O_RDONLY)
+        _make_folder(self._path(name))
+        return os.open(self._path(name), os.O_RDONLY)
 
     def _path(self, name: str) -> Path:
         return self.root / checked_name(name, self.location)
 
 
-def map_file(path: Path) -> memoryview:
-    with path.open("rb") as file:
+def map_file(path: str | Path) -> memoryview:
+    with io.FileIO(path) as file:
         if os.fstat(file.fileno()).st_size < _MAP_BYTES:
-            return memoryview(file.read())
+            return memoryview(file.readall())
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 

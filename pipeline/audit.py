@@ -69,6 +69,7 @@ class _GroupCheck:
         self._steps = {version.id: version.step for version in accounts.versions}
         self._max_lag, self._samples = accounts.max_lag, manifest.config.rollout.samples
         self._inherited = manifest.origin.groups if manifest.origin else 0  # made under another run's settings
+        self._trains = manifest.trains  # a plain queue has no say in how groups are sampled
 
     def fault(self, account: Account, group: Group | None) -> str | None:
         ref = account.group
@@ -78,7 +79,7 @@ class _GroupCheck:
             return "has another prompt than was submitted"
         if account.step and not 0 <= account.step - 1 - group.since <= self._max_lag:
             return f"was trained at step {account.step} on tokens from step {group.since}"
-        if (account.sequence or 0) < self._inherited:
+        if (account.sequence or 0) < self._inherited or not self._trains:
             return None
         if account.task.startswith(tallies.PREFIX):
             versions = {span.version for sample in group.samples for span in sample.versions}

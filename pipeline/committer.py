@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from rollbook.infra.log import Log
 from rollbook.infra.store import Store
-from rollbook.pipeline import journal, snapshots
+from rollbook.pipeline import history, journal, snapshots
+from rollbook.pipeline.state import State
 from rollbook.schemas.errors import RollbookError, UnavailableError, describe
 from rollbook.schemas.events import Event, Saved
 from rollbook.schemas.records import Position
@@ -21,17 +23,22 @@ class Committer:
     """The state runs ahead of the journal, so nothing read from it may be revealed before `durable` returns.
 
     After a failed commit the two disagree for good, and every later call fails.
+
+    Handing a commit to a thread costs as much as a sync on a quick disk. So while commits take less than
+    `block_seconds` they block the event loop instead. A server leaves that at 0, and answers even if its disk hangs.
     """
 
-    def __init__(self, log: Log, store: Store) -> None:
-        self._log, self._store = log, store
+    def __init__(self, log: Log, store: Store, approve: Callable[[State], None], block_seconds: float) -> None:
+        self._log, self._store, self._block_seconds = log, store, block_seconds
         self.state, position = snapshots.load(store, log)
         self._unsnapshotted, self._snapshot_size = 0, 0
         self._confirmed = time.monotonic()
-        self._writer = journal.Writer(log, position, self._replay)
+        self._writer = journal.Writer(log, position, self._replay, lambda: approve(self.state))
         self.position = self._writer.position  # the durable end
+        self.recent = history.Recent()
         self.failure: BaseException | None = None
         self.commits, self.commit_seconds = 0, 0.0
+        self._last_seconds = 0.0
         self._began: float | None = None  # of the commit that is being written
         self._thread, self._tidier = ThreadPoolExecutor(1, "journal"), ThreadPoolExecutor(1, "tidier")
         self._waiting: list[Event] = []
@@ -68,7 +75,7 @@ class Committer:
         if self._flusher:
             await self._flusher
         if not self.failure and self._unsnapshotted:
-            self._tidier.submit(self._tidy, snapshots.encode(self.state), self.position, set())
+            self._tidy_soon(snapshots.encode(self.state), set())
         self.failure = self.failure or UnavailableError("it was closed")
         self._thread.shutdown()
         await asyncio.to_thread(self._tidier.shutdown)
@@ -103,19 +110,31 @@ class Committer:
                 if ledger:
                     self._unsnapshotted, self._snapshot_size = 0, len(ledger)
                 if ledger or superseded:
-                    self._tidier.submit(self._tidy, ledger, self.position, superseded)
+                    self._tidy_soon(ledger, superseded)
             done.set()
         self._flusher = None
 
     async def _write(self, events: list[Event]) -> None:
         self._check()
         self._began = began = time.monotonic()
-        if events:
-            self._unsnapshotted += await asyncio.wrap_future(self._thread.submit(self._writer.commit, events))
-            self.commits, self.commit_seconds = self.commits + 1, self.commit_seconds + self.stalled_seconds
+        if self._last_seconds < self._block_seconds:
+            size = self._commit(events)
         else:
-            await asyncio.wrap_future(self._thread.submit(self._writer.confirm))
+            size = await asyncio.get_running_loop().run_in_executor(self._thread, self._commit, events)
+        if events:
+            self.recent.add(journal.Entry(events, self.position, self._writer.position, size))
+            self._unsnapshotted, self._last_seconds = self._unsnapshotted + size, self.stalled_seconds
+            self.commits, self.commit_seconds = self.commits + 1, self.commit_seconds + self._last_seconds
         self.position, self._confirmed, self._began = self._writer.position, began, None
+
+    def _commit(self, events: list[Event]) -> int:
+        if events:
+            return self._writer.commit(events)
+        self._writer.confirm()
+        return 0
+
+    def _tidy_soon(self, ledger: bytes | None, superseded: set[str]) -> None:
+        asyncio.get_running_loop().run_in_executor(self._tidier, self._tidy, ledger, self.position, superseded)
 
     def _tidy(self, ledger: bytes | None, position: Position, superseded: set[str]) -> None:
         try:

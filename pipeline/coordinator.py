@@ -10,15 +10,16 @@ from msgspec.structs import replace
 
 from rollbook.infra.log import Log
 from rollbook.infra.store import Store
-from rollbook.pipeline import evaluations, history, rules
+from rollbook.pipeline import evaluations, history, journal, rules
 from rollbook.pipeline.committer import Committer
 from rollbook.pipeline.deadlines import Deadlines
 from rollbook.pipeline.roster import Roster
-from rollbook.pipeline.state import Task
+from rollbook.pipeline.state import State, Task
 from rollbook.pipeline.status import summarise, with_reports
 from rollbook.schemas import events as e
 from rollbook.schemas.errors import InputError, UnavailableError
 from rollbook.schemas.records import (
+    PARTIALS,
     Batch,
     Claim,
     Cursor,
@@ -41,10 +42,16 @@ STALL_SECONDS = 1.0  # a commit that takes longer is what the run is waiting for
 
 @asynccontextmanager
 async def coordinate(
-    log: Log, store: Store, policy: Policy, clock: Callable[[], float] = time.monotonic
+    log: Log,
+    store: Store,
+    policy: Policy,
+    clock: Callable[[], float] = time.monotonic,
+    *,
+    approve: Callable[[State], None] = lambda state: None,
+    block_seconds: float = 0,
 ) -> AsyncIterator["Coordinator"]:
-    """Take over the run in `log`, and expire its leases while the block lasts."""
-    committer = Committer(log, store)
+    """Take over the run in `log`, and expire its leases while the block lasts. `approve` may refuse it by raising."""
+    committer = Committer(log, store, approve, block_seconds)
     coordinator = Coordinator(log, committer, policy, clock)
     try:
         await committer.durable()
@@ -127,15 +134,15 @@ class Coordinator:
         return await self._reply(lost)
 
     async def save(self, partials: list[Result]) -> None:
-        if any(not partial.group.pack.startswith("partials/") for partial in partials):
-            raise InputError("a partial must be stored under partials/, since it is deleted once superseded")
+        if any(not partial.group.pack.startswith(f"{PARTIALS}/") for partial in partials):
+            raise InputError(f"a partial must be stored under {PARTIALS}/, since it is deleted once superseded")
         for partial in partials:
             self._record(rules.save(self._state, partial))
         await self._reply(None)
 
     async def complete(self, results: list[Result]) -> list[Receipt | None]:
-        if any(result.group.pack.startswith("partials/") for result in results):
-            raise InputError("a finished group cannot be stored under partials/, whose files are deleted")
+        if any(result.group.pack.startswith(f"{PARTIALS}/") for result in results):
+            raise InputError(f"a finished group cannot be stored under {PARTIALS}/, whose files are deleted")
         ledger = self._state.ledger
         receipts: dict[str, Receipt] = {}
         for result in results:
@@ -166,7 +173,11 @@ class Coordinator:
     async def read(self, cursor: Cursor, limit: int, wait: float = 0) -> Page:
         await self._until(lambda: self._state.ledger.accepted > cursor.count, wait)
         count = await self._reply(min(limit, self._state.ledger.accepted - cursor.count))
-        return await asyncio.to_thread(history.page, self._log, cursor, count) if count > 0 else Page([], cursor)
+        if count <= 0:
+            return Page([], cursor)
+        if cursor.position in self.committer.recent:
+            return history.page(self.committer.recent.read(cursor.position), cursor, count)
+        return await asyncio.to_thread(history.page, journal.read(self._log, cursor.position), cursor, count)
 
     async def save_cursor(self, name: str, cursor: Cursor) -> None:
         self._record(rules.save_cursor(self._state, name, cursor))

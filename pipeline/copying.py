@@ -14,12 +14,13 @@ from rollbook.pipeline.folder import MODEL, RunFolder
 from rollbook.pipeline.founding import staged_run
 from rollbook.pipeline.weights import chain
 from rollbook.schemas.config.operations import KafkaConfig, NetworkConfig, RayConfig
+from rollbook.schemas.records import PARTIALS
 from rollbook.schemas.errors import DamagedError
 from rollbook.schemas.events import Unsaved
 
 # The first must not be ahead of the journal, and the journal must not be ahead of the second.
 _BEFORE_JOURNAL = (MODEL, checkpoints.FOLDER, catalogue.FOLDER, tables.FOLDER, tables.TASKS_FOLDER, scores.FOLDER)
-_AFTER_JOURNAL = (packs.PARTIALS, packs.FOLDER, chain.FOLDER, chain.NOTES)
+_AFTER_JOURNAL = (PARTIALS, packs.FOLDER, chain.FOLDER, chain.NOTES)
 _ROUNDS = 5  # a live run deletes files as they are copied, and each round has less to catch up on
 
 
@@ -47,7 +48,7 @@ def copy(source: RunFolder, out: RunFolder) -> RunFolder:
 def _forget_lost_partials(store: Store, log: Log) -> None:
     """A live run replaces its partials every few seconds, which is faster than they can be copied."""
     state = snapshots.current(store, log)
-    lost = state.partial_packs.keys() - set(names(store, packs.PARTIALS))
+    lost = state.partial_packs.keys() - set(names(store, PARTIALS))
     if tasks := [task.id for task in state.ledger.tasks.values() if any(it.pack in lost for it in task.partial)]:
         journal.Writer(log, journal.START, lambda entry: None).commit([Unsaved(tasks)])
 

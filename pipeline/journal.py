@@ -77,15 +77,30 @@ def events(log: Log, position: Position = START) -> Iterator[Event]:
         yield from entry.events
 
 
+def fold(log: Log, apply: Callable[[Event], None], position: Position = START) -> Position:
+    """Apply each event from `position` on, and return the place that was reached."""
+    for entry in read(log, position):
+        for event in entry.events:
+            apply(event)
+        position = entry.after
+    return position
+
+
 class Writer:
     """After an exception, do not call it again."""
 
-    def __init__(self, log: Log, position: Position, replay: Callable[[Entry], None]) -> None:
-        """Take the journal over, and `replay` what stands between `position` and the takeover."""
+    def __init__(
+        self, log: Log, position: Position, replay: Callable[[Entry], None], approve: Callable[[], None] = lambda: None
+    ) -> None:
+        """Take the journal over, and `replay` what stands between `position` and the takeover.
+
+        `approve` may refuse what has been replayed by raising, and nothing is written then.
+        """
         self._log, self._compressor = log, zstandard.ZstdCompressor(level=1)
         for entry in read(log, position):  # first, so that a journal which cannot be read is not written to
             replay(entry)
             position = entry.after
+        approve()
         epoch = log.append(_seal(_Takeover(FORMAT)))
         for entry in read(log, position):
             if entry.after.offset > epoch:

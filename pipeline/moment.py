@@ -53,10 +53,7 @@ def capture(store: Store, log: Log) -> Moment:
         raise DamagedError(f"{catalogue.name_of(end)} is missing from {store.location}")
     snapshots.check_reach(store, log)
     accounts.forget(end)
-    for entry in journal.read(log, position):
-        position = entry.after
-        for event in entry.events:
-            accounts.apply(event)
+    position = journal.fold(log, accounts.apply, position)
     if accounts.problems:
         raise DamagedError(f"{log.name} contradicts itself: {accounts.problems[0]}")
     if accounts.accepted < end or any((it.sequence or 0) < end for it in accounts.with_groups()[:1]):

@@ -1,9 +1,11 @@
 """Packs: immutable Arrow IPC files of groups. No group is read from a pack that does not match its hash."""
 
+import io
 import secrets
 import time
 from collections.abc import Sequence
 from itertools import groupby, zip_longest
+from typing import Any
 
 import pyarrow as pa
 import xxhash
@@ -12,10 +14,11 @@ from rollbook.infra.store import MissingError, Store
 from rollbook.pipeline import catalogue
 from rollbook.schemas import samples
 from rollbook.schemas.errors import DamagedError, InputError
-from rollbook.schemas.records import GroupRef
+from rollbook.schemas.records import PARTIALS, Claim, GroupRef, Result
 from rollbook.schemas.samples import Group
 
-FOLDER, PARTIALS = "packs", "partials"
+FOLDER = "packs"
+_GATHER_BYTES = 1 << 16  # shorter buffers are copied together, and longer ones are written from where they lie
 
 
 def write(store: Store, groups: Sequence[Group], *, finished: bool = True) -> list[GroupRef]:
@@ -24,15 +27,37 @@ def write(store: Store, groups: Sequence[Group], *, finished: bool = True) -> li
     return [GroupRef(group.task, name, hash, row, group.tokens, group.since) for row, group in enumerate(groups)]
 
 
+def result(claim: Claim, group: Group, ref: GroupRef, filtered: str | None = None) -> Result:
+    """What completes a task, once its group is written."""
+    return Result(claim.number, ref, filtered, [samples[-1].reward for samples in group.rollouts()])
+
+
+class _Parts(io.RawIOBase):
+    """A file that keeps and hashes what is written to it, and copies none of it."""
+
+    def __init__(self) -> None:
+        self.parts: list[memoryview] = []
+        self.hash = xxhash.xxh3_128()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, part: Any) -> int:
+        self.parts.append(memoryview(part))
+        self.hash.update(part)
+        return len(part)
+
+
 def write_rows(store: Store, rows: pa.RecordBatch, folder: str = FOLDER) -> tuple[str, str]:
     """The new pack's name and hash."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, samples.SCHEMA) as writer:
+    with (
+        pa.BufferedOutputStream(pa.PythonFile(file := _Parts(), "w"), _GATHER_BYTES) as sink,
+        pa.ipc.new_file(sink, samples.SCHEMA) as writer,
+    ):
         writer.write_batch(rows)
-    data = memoryview(sink.getvalue())
     name = f"{folder}/{time.time_ns():x}-{secrets.token_hex(4)}.arrow"
-    store.put(name, [data])
-    return name, xxhash.xxh3_128_hexdigest(data)
+    store.put(name, file.parts)
+    return name, file.hash.hexdigest()
 
 
 def read(store: Store, refs: Sequence[GroupRef]) -> list[Group]:

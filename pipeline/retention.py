@@ -18,9 +18,10 @@ from rollbook.pipeline import catalogue, checkpoints, compaction, moment, packs,
 from rollbook.pipeline.moment import Moment
 from rollbook.pipeline.weights import chain
 from rollbook.schemas.config import Config
+from rollbook.schemas.records import PARTIALS
 from rollbook.schemas.errors import DamagedError
 
-_LISTED = (packs.FOLDER, packs.PARTIALS, tables.FOLDER, tables.TASKS_FOLDER, chain.FOLDER, checkpoints.FOLDER)
+_LISTED = (packs.FOLDER, PARTIALS, tables.FOLDER, tables.TASKS_FOLDER, chain.FOLDER, checkpoints.FOLDER)
 _SWEPT = (*_LISTED, catalogue.FOLDER, snapshots.FOLDER, scores.FOLDER)
 _STAGED_SECONDS = 3600.0  # a file that is still being written has been touched more lately
 
@@ -54,7 +55,7 @@ def collect(store: Store, log: Log, config: Config, *, dry_run: bool = False) ->
     surplus = set(checkpoints.surplus(store, config.train.keep_checkpoints))
     dropped = _to_drop(now, config.retention.sample_steps, saved_steps[-config.train.keep_checkpoints :])
     removals = [
-        *_of_packs(now, listed[packs.FOLDER] + listed[packs.PARTIALS], replaced, config.retention.orphan_seconds),
+        *_of_packs(now, listed[packs.FOLDER] + listed[PARTIALS], replaced, config.retention.orphan_seconds),
         *_of_tables(now, listed[tables.FOLDER] + listed[tables.TASKS_FOLDER]),
         *_of_versions(now, listed[chain.FOLDER], oldest),
         *(Removal(it.name, it.size, "old checkpoint") for it in listed[checkpoints.FOLDER] if it.name in surplus),

@@ -15,6 +15,7 @@ from rollbook.schemas import events as e
 from rollbook.schemas.errors import FencedError, InputError
 from rollbook.schemas.records import Claim, Cursor, Prompt, Result, Source, Version
 
+NO_TRAINER = "the queue has no trainer"
 _UNLIMITED = 2**62
 _LOOKAHEAD = 256  # tasks that a producer keeps queued, at the least
 
@@ -107,6 +108,8 @@ def complete(state: State, result: Result) -> list[e.Event]:
         if not result.rewards:
             raise InputError(f"task {held.id} is of an evaluation, so its result must give each sample's reward")
         result = replace(result, filtered="evaluation of {} at step {}".format(*tallies.name_and_step(held.source)))
+    elif not state.ledger.policy.trains and not result.filtered:
+        result = replace(result, filtered=NO_TRAINER)
     return [e.Accepted(state.ledger.accepted, result)] if held else []
 
 

@@ -62,19 +62,14 @@ def load(store: Store, log: Log) -> tuple[State, Position]:
 def current(store: Store, log: Log) -> State:
     """The state as of the journal's end, for a reader."""
     state, position = load(store, log)
-    for event in journal.events(log, position):
-        state.apply(event)
+    journal.fold(log, state.apply, position)
     return state
 
 
 def seal(store: Store, log: Log) -> None:
     """Note how long a journal is that no coordinator has written."""
-    state, position = State(), journal.START
-    for entry in journal.read(log):
-        position = entry.after
-        for event in entry.events:
-            state.apply(event)
-    if position.offset:
+    state = State()
+    if (position := journal.fold(log, state.apply)).offset:
         write(store, log, position, encode(state))
 
 

@@ -302,7 +302,7 @@ class State:
     def _filtered(self, reason: str) -> None:
         self._close("filtered")
         ledger, reasons = self.ledger, self.ledger.filter_reasons
-        if self.ready.total() < ledger.policy.groups:  # or else it was to fill a later batch
+        if ledger.policy.trains and self.ready.total() < ledger.policy.groups:  # or else it was for a later batch
             reason = reason if reason in reasons or len(reasons) < MAX_REASONS else OTHER_REASONS
             ledger.filtered, reasons[reason] = ledger.filtered + 1, reasons.get(reason, 0) + 1
 

@@ -62,7 +62,7 @@ def _waiting_for(state: State, live: bool, evaluating: list[Evaluating], selecti
     if policy.steps is not None and state.published_step >= policy.steps and not evaluating:
         return "finished", "nothing: the run is finished"
     if not live:
-        return "stopped", "`rollbook train`: the run is stopped"
+        return "stopped", f"`rollbook {'train' if policy.trains else 'serve'}`: the run is stopped"
     if state.version is None and (policy.max_staleness is not None or evaluating):
         return "training", "the trainer to publish the first weights"
     if state.version and ledger.step > state.version.step:
@@ -71,7 +71,7 @@ def _waiting_for(state: State, live: bool, evaluating: list[Evaluating], selecti
         return "evaluation", _evaluation_awaited(evaluating[0])
     if rules.batch(state):
         return "training", f"the trainer to take the batch of step {ledger.step + 1}"
-    ready = f"{state.ready.total()} of {policy.groups} groups ready"
+    ready = f"{state.ready.total()} of {policy.groups} groups ready" if policy.trains else f"{ledger.accepted} accepted"
     mostly_filtered = selection.filtered >= policy.groups > state.ready.total() and (state.leased or state.pending)
     if selection.spent or mostly_filtered:
         verdict = "groups are being filtered" if state.ready else "every group is filtered"

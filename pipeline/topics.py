@@ -46,6 +46,8 @@ def begin_journal(folder: RunFolder, manifest: Manifest) -> None:
 
 def check_tie(folder: RunFolder, manifest: Manifest, state: State) -> None:
     """A copy of a run's files must not write to the original's journal, nor a run to a topic that was made anew."""
+    if not manifest.topics:
+        return
     created = state.ledger.created
     if not created or created.run != manifest.id:
         raise DamagedError(f"the topic {manifest.topics}.journal does not hold the journal of {folder.location}")

@@ -18,6 +18,7 @@ __all__ = [
     "RollbookError",
     "UnavailableError",
     "create",
+    "create_queue",
     "import_slime",
     "open",
 ]
@@ -37,6 +38,13 @@ def create(
     from rollbook.run import Run
 
     return Run.create(path, Path(config) if config else None, settings or {})
+
+
+def create_queue(path: str | PathLike[str], settings: Mapping[str, Any] | None = None) -> "Run":
+    """Make a run with no model and no trainer, for your own workers and readers. If it exists, open it."""
+    from rollbook.run import Run
+
+    return Run.create_queue(path, settings or {})
 
 
 def import_slime(

@@ -36,6 +36,7 @@ COORDINATOR = "coordinator"
 TOKEN = "ROLLBOOK_TOKEN"
 _TOKEN_FILE, _NOTICE = f"{LIVE}/token", f"{LIVE}/{COORDINATOR}.json"
 _SHORTEST_TOKEN = 16
+_QUICK_COMMIT_SECONDS = 0.002
 _CHECK_SECONDS, _REPOST_SECONDS = 3.0, 30.0
 _STALE_SECONDS = 120.0  # a notice that was not posted again for this long is a dead coordinator's, clocks allowing
 
@@ -133,12 +134,15 @@ def engines(folder: RunFolder, queue: Queue) -> Pool:
 
 
 @asynccontextmanager
-async def own_coordinator(folder: RunFolder) -> AsyncIterator[Coordinator]:
+async def own_coordinator(folder: RunFolder, *, private: bool = False) -> AsyncIterator[Coordinator]:
+    """A `private` one serves no other process."""
     manifest = folder.manifest()
+    approve = partial(topics.check_tie, folder, manifest)
+    block_seconds = _QUICK_COMMIT_SECONDS if private and not manifest.topics else 0
     with folder.log(write=True, manifest=manifest) as log:
-        if manifest.topics:
-            topics.check_tie(folder, manifest, snapshots.current(folder.store, log))
-        async with coordinate(log, folder.store, manifest.policy()) as coordinator:
+        async with coordinate(
+            log, folder.store, manifest.policy(), approve=approve, block_seconds=block_seconds
+        ) as coordinator:
             yield coordinator
 
 
@@ -146,7 +150,7 @@ def any_queue(folder: RunFolder, config: Config) -> AbstractAsyncContextManager[
     """The run's coordinator or, if the run is known to be stopped, one in this process."""
     if _is_posted(folder) or folder.is_claimed("train"):
         return queue(folder, config.queue.reconnect_seconds)
-    return own_coordinator(folder)
+    return own_coordinator(folder, private=True)
 
 
 async def status(folder: RunFolder) -> Status:

@@ -17,11 +17,10 @@ from rollbook.schemas import events as e
 from rollbook.schemas import samples
 from rollbook.schemas.config import parse_config
 from rollbook.schemas.errors import InputError
-from rollbook.schemas.manifest import FORMAT, Manifest, ModelFacts, Origin
+from rollbook.schemas.manifest import FORMAT, NO_FACTS, NO_MODEL, Manifest, Origin
 from rollbook.schemas.records import Claim, GroupRef, Policy, Prompt, Result, task_id
 
 SOURCE = "slime"
-NO_MODEL = "unknown"
 _ANY = 2**31 - 1
 
 
@@ -32,7 +31,7 @@ def import_dumps(out: RunFolder, paths: Sequence[Path], model: str | None, rewar
     origin = Origin("import", str(files[0].resolve().parent), len(files), _ANY, [])
     with tempfile.TemporaryDirectory(prefix="rollbook-") as scratch:
         facts = (
-            source.adopt(source.locate(model), Path(scratch, MODEL)) if model else ModelFacts("", "", _ANY, None, [])
+            source.adopt(source.locate(model), Path(scratch, MODEL)) if model else NO_FACTS
         )
 
         def fill(store: Store) -> Iterator[e.Event]:

@@ -21,7 +21,7 @@ from rollbook.pipeline.folder import Location, RunFolder
 from rollbook.pipeline.queue import Queue
 from rollbook.schemas.config import Config, flatten, parse_config
 from rollbook.schemas.errors import InputError
-from rollbook.schemas.records import Cursor, Status
+from rollbook.schemas.records import Cursor, GroupRef, Lease, Result, Status
 
 if TYPE_CHECKING:
     from rollbook.consumers.trainer.link import Link
@@ -45,6 +45,14 @@ class Run(Archive):
     def create(cls, path: Location, file: Path | None, overrides: Mapping[str, Any]) -> "Run":
         with cls.claimed(path, file, overrides) as run:
             return run
+
+    @classmethod
+    def create_queue(cls, path: Location, overrides: Mapping[str, Any]) -> "Run":
+        from rollbook.pipeline.founding import found_queue
+
+        folder = RunFolder(path)
+        found_queue(folder, dict(flatten(overrides)))
+        return cls(path)
 
     @classmethod
     @contextmanager
@@ -102,12 +110,10 @@ class Run(Archive):
 
         The cursor moves past a list when the next is asked for, so a reader that crashes gets its last list again.
         """
-        from rollbook.pipeline import packs
-
         with self._queue() as (portal, queue):
             cursor: Cursor = portal.call(queue.cursor, name)
             while (page := portal.call(queue.read, cursor, limit, wait)).groups:
-                yield packs.read(self.folder.store, page.groups)
+                yield self.read_groups(page.groups)
                 portal.call(queue.save_cursor, name, cursor := page.cursor)
 
     @contextmanager
@@ -218,6 +224,21 @@ class Run(Archive):
     def queue(self) -> AbstractAsyncContextManager[Queue]:
         """The queue's own interface: over HTTP if the run is live, and otherwise in this process."""
         return connections.any_queue(self.folder, self.config)
+
+    def write_pack(self, leases: Sequence[Lease], groups: Sequence["Group"]) -> list[Result]:
+        """Store a finished group for each lease, durably and in one file. Returns what the queue's `complete` takes."""
+        from rollbook.pipeline import packs
+
+        if [lease.claim.task for lease in leases] != [group.task for group in groups]:
+            raise InputError("write_pack takes one group for each lease, of the same task and in the same order")
+        refs = packs.write(self.folder.store, groups) if groups else []
+        return list(map(packs.result, (lease.claim for lease in leases), groups, refs))
+
+    def read_groups(self, refs: Sequence[GroupRef]) -> list["Group"]:
+        """The groups of one of the queue's pages or batches, checked against their hashes."""
+        from rollbook.pipeline import packs
+
+        return packs.read(self.folder.store, refs)
 
     @contextmanager
     def _queue(self) -> Iterator[tuple[BlockingPortal, Queue]]:

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollbook.schemas.config import Config
 from rollbook.schemas.records import Policy
@@ -16,6 +17,10 @@ class ModelFacts(Struct, frozen=True):
     vocabulary: int
     context: int | None
     stop_tokens: list[int]
+
+
+NO_MODEL = "unknown"
+NO_FACTS = ModelFacts("", "", 2**31 - 1, None, [])
 
 
 class Stage(Struct, frozen=True):
@@ -46,11 +51,13 @@ class Manifest(Struct, frozen=True):
     needs_label: bool  # whether the reward cannot do without one
     topics: str | None = None  # the prefix of its Kafka topics, if its journal is on Kafka
     origin: Origin | None = None
+    trains: bool = True  # if not, it is a plain queue, with no model
 
     def policy(self) -> Policy:
         """A fork is evaluated from its fork step on. A replay or an import has no engine for the steps it took."""
         origin = self.origin
-        return self.config.policy(origin.step + (origin.kind != "fork") if origin else 0)
+        policy = self.config.policy(origin.step + (origin.kind != "fork") if origin else 0)
+        return policy if self.trains else replace(policy, steps=None, max_staleness=None, max_filtered=None, trains=False)
 
     def stage_at(self, step: int) -> Stage:
         """What a step is trained under. Up to the fork point, a fork's settings are its ancestors'."""

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 Fate = Literal["pending", "leased", "ready", "trained", "filtered", "stale", "dead"]
 FATES: tuple[Fate, ...] = get_args(Fate)
+PARTIALS = "partials"  # the folder of unfinished groups, whose files are deleted once superseded
 FinishReason = Literal["stop", "length"]
 Stage = Literal[
     "finished", "stopped", "coordinator", "journal", "prompts", "rollout", "selection", "training", "evaluation"
@@ -43,6 +44,7 @@ class Policy(Struct, frozen=True):
     progress_seconds: float = 1800.0
     max_filtered: int | None = None  # groups that may be filtered while one batch is being filled
     evaluation: Schedule = Schedule()
+    trains: bool = True  # if not, no group waits for a batch
 
 
 class Sampling(Struct, frozen=True):

@@ -1,13 +1,15 @@
 """Groups of samples, and their form in Arrow: a row for each group, so that its prompt is stored once."""
 
 import math
-from collections.abc import Sequence
-from itertools import accumulate, groupby, pairwise
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from msgspec import Struct
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from rollbook.schemas.errors import InputError
@@ -17,13 +19,13 @@ FORMAT = "1"
 FORMAT_KEY = b"rollbook.samples"
 
 
-class VersionSpan(Struct, frozen=True):
+class VersionSpan(Struct, frozen=True, gc=False):
     version: int
     step: int
     length: int
 
 
-class MaskSpan(Struct, frozen=True):
+class MaskSpan(Struct, frozen=True, gc=False):
     trained: bool
     length: int
 
@@ -113,6 +115,8 @@ SCHEMA = pa.schema(
     ],
     metadata={FORMAT_KEY: FORMAT},
 )
+_ROW = pa.struct(SCHEMA)
+_VERSIONS, _MASK, _EXPERTS = map(_SAMPLE.get_field_index, ("version_spans", "mask_spans", "routed_experts"))
 
 
 def to_arrow(groups: Sequence[Group], *, finished: bool) -> pa.RecordBatch:
@@ -122,88 +126,40 @@ def to_arrow(groups: Sequence[Group], *, finished: bool) -> pa.RecordBatch:
             raise InputError(f"task {group.task} cannot be stored: {fault}")
     rows = lay_out(groups)
     stored = rows.column("samples").values
-    tokens, logprobs = (stored.field(name).values.to_numpy() for name in ("tokens", "logprobs"))
-    if not np.isfinite(logprobs).all() or tokens.min(initial=0) < 0:
-        task = next(g.task for g in groups for s in g.samples if not (np.isfinite(s.logprobs) & (s.tokens >= 0)).all())
+    if not _sound(stored.field("tokens").values.to_numpy(), stored.field("logprobs").values.to_numpy()):
+        task = next(g.task for g in groups for s in g.samples if not _sound(s.tokens, np.float32(s.logprobs)))
         raise InputError(f"task {task} cannot be stored: it has a negative token id or a logprob that is not finite")
     return rows
 
 
 def lay_out(groups: Sequence[Group]) -> pa.RecordBatch:
-    """With no checks: imported samples may lack logprobs, which are then NaN."""
-    samples = [sample for group in groups for sample in group.samples]
-    tokens = _numbers([sample.tokens for sample in samples], np.int32)
-    logprobs = _numbers([sample.logprobs for sample in samples], np.float32)
-    fields = [
-        pa.array([sample.index for sample in samples], pa.int32()),
-        pa.array([sample.seed for sample in samples], pa.int64()),
-        tokens,
-        logprobs,
-        pa.array([[(v.version, v.step, v.length) for v in s.versions] for s in samples], pa.large_list(_VERSION_SPAN)),
-        pa.array([[(m.trained, m.length) for m in s.mask] for s in samples], pa.large_list(_MASK_SPAN)),
-        pa.array([sample.finish_reason for sample in samples], pa.large_string()),
-        pa.array([sample.reward for sample in samples], pa.float64()),
-        pa.array([sample.text for sample in samples], pa.large_string()),
-        _matrices([sample.experts for sample in samples]),
-        pa.array([sample.error for sample in samples], pa.large_string()),
-        pa.array([sample.details for sample in samples], pa.large_string()),
-        pa.array([sample.rollout for sample in samples], pa.int32()),
-        pa.array([sample.own_prompt for sample in samples], pa.large_list(pa.int32())),
-        pa.array([sample.messages for sample in samples], pa.large_string()),
-        pa.array([sample.episode for sample in samples], pa.large_string()),
-    ]
-    columns = [
-        [group.task for group in groups],
-        _numbers([group.prompt_tokens for group in groups], np.int32),
-        [group.prompt for group in groups],
-        [group.label for group in groups],
-        [group.metadata for group in groups],
-        [group.generate_seconds for group in groups],
-        [group.reward_seconds for group in groups],
-        _lists([len(group.samples) for group in groups], pa.StructArray.from_arrays(fields, type=_SAMPLE)),
-    ]
-    return pa.record_batch(columns, schema=SCHEMA)
+    """With no checks: imported samples may lack logprobs, which are then NaN.
+
+    One conversion of all the rows takes a third of the time of one for each column.
+    """
+    rows = [(g.task, g.prompt_tokens, *astuple(g)[3:], [*map(_row, g.samples)]) for g in groups]
+    return pa.RecordBatch.from_struct_array(pa.array(rows, _ROW)).replace_schema_metadata({FORMAT_KEY: FORMAT})
+
+
+def _row(sample: Sample) -> tuple[Any, ...]:
+    """A sample's fields stand in the order of its columns."""
+    row = [*astuple(sample)]
+    row[_VERSIONS], row[_MASK] = [*map(astuple, sample.versions)], [*map(astuple, sample.mask)]
+    if sample.experts is not None:
+        row[_EXPERTS] = [*sample.experts]
+    return tuple(row)
 
 
 def from_arrow(batch: pa.RecordBatch) -> list[Group]:
     """The groups of a batch. Their arrays are read-only views of it."""
-    tasks, prompt_tokens, prompts, labels, metadata, generating, scoring, nested = batch.columns
-    index, seed, tokens, logprobs, versions, masks, finish_reason, reward, text, *rest = nested.flatten().flatten()
-    experts, errors, details, rollouts, own_prompts, messages, episodes = rest
-    samples = list(
-        map(
-            Sample,
-            index.to_pylist(),
-            seed.to_pylist(),
-            _split(tokens, tokens.flatten().to_numpy()),
-            _split(logprobs, logprobs.flatten().to_numpy()),
-            _split(versions, list(map(VersionSpan, *(field.to_pylist() for field in versions.flatten().flatten())))),
-            _split(masks, list(map(MaskSpan, *(field.to_pylist() for field in masks.flatten().flatten())))),
-            finish_reason.to_pylist(),
-            reward.to_pylist(),
-            text.to_pylist(),
-            _unpack_matrices(experts),
-            errors.to_pylist(),
-            details.to_pylist(),
-            rollouts.to_pylist(),
-            _unpack_vectors(own_prompts),
-            messages.to_pylist(),
-            episodes.to_pylist(),
-        )
-    )
-    return list(
-        map(
-            Group,
-            tasks.to_pylist(),
-            _split(prompt_tokens, prompt_tokens.flatten().to_numpy()),
-            _split(nested, samples),
-            prompts.to_pylist(),
-            labels.to_pylist(),
-            metadata.to_pylist(),
-            generating.to_pylist(),
-            scoring.to_pylist(),
-        )
-    )
+    tasks, prompt_tokens, *rest, nested = batch.columns
+    columns = [read(column) for read, column in zip(_READERS, nested.flatten().flatten(), strict=True)]
+    samples = _split(nested, list(map(Sample, *columns)))
+    return list(map(Group, _plain(tasks), _vectors(prompt_tokens), samples, *map(_plain, rest)))
+
+
+def _sound(tokens: NDArray[np.int32], logprobs: Any) -> bool:
+    return bool(tokens.min(initial=0) >= 0 and np.isfinite(logprobs).all())
 
 
 def _fault(group: Group, finished: bool) -> str | None:
@@ -238,37 +194,37 @@ def _covers(spans: Sequence[VersionSpan | MaskSpan], length: int) -> bool:
     return length == 0
 
 
-def _lists(lengths: Sequence[int], values: pa.Array) -> pa.Array:
-    return pa.LargeListArray.from_arrays(pa.array(list(accumulate(lengths, initial=0)), pa.int64()), values)
+def _plain(column: pa.Array) -> list[Any]:
+    return [None] * len(column) if column.null_count == len(column) else column.to_pylist()
 
 
-def _numbers(arrays: Sequence[NDArray[Any]], dtype: type[np.generic]) -> pa.Array:
-    return _lists([len(array) for array in arrays], pa.array(np.concatenate(arrays, dtype=dtype)))
+def _vectors(lists: pa.Array) -> list[Any]:
+    if lists.null_count == len(lists):
+        return [None] * len(lists)
+    if lists.null_count:
+        return [it.values.to_numpy() if it.is_valid else None for it in lists]
+    return _split(lists, lists.flatten().to_numpy())
 
 
-def _matrices(matrices: Sequence[NDArray[np.int16] | None]) -> pa.Array:
-    present = [matrix for matrix in matrices if matrix is not None]
-    if not present:
-        return pa.nulls(len(matrices), _SAMPLE.field("routed_experts").type)
-    widths = np.repeat([0, *(matrix.shape[1] for matrix in present)], [1, *map(len, present)])
-    rows = pa.LargeListArray.from_arrays(widths.cumsum(), np.concatenate(present, axis=None, dtype=np.int16))
-    offsets = list(accumulate((0 if matrix is None else len(matrix) for matrix in matrices), initial=0))
-    return pa.LargeListArray.from_arrays(offsets, rows, mask=pa.array([matrix is None for matrix in matrices]))
-
-
-def _unpack_matrices(lists: pa.Array) -> list[NDArray[np.int16] | None]:
+def _matrices(lists: pa.Array) -> list[Any]:
     if lists.null_count == len(lists):
         return [None] * len(lists)
     return [it.values.flatten().to_numpy().reshape(len(it), -1) if it.is_valid else None for it in lists]
 
 
-def _unpack_vectors(lists: pa.Array) -> list[NDArray[np.int32] | None]:
-    if lists.null_count == len(lists):
-        return [None] * len(lists)
-    return [it.values.to_numpy() if it.is_valid else None for it in lists]
+def _spans(kind: type, lists: pa.Array) -> list[Any]:
+    return _split(lists, list(map(kind, *(field.to_pylist() for field in lists.flatten().flatten()))))
 
 
 def _split(lists: pa.Array, values: Any) -> list[Any]:
-    offsets = lists.offsets.to_numpy()
-    edges = (offsets - offsets[0]).tolist()
-    return [values[start:end] for start, end in pairwise(edges)]
+    first = (offsets := lists.offsets.to_pylist())[0]
+    return [values[start - first : end - first] for start, end in pairwise(offsets)]
+
+
+_NESTED: dict[str, Callable[[pa.Array], list[Any]]] = {
+    **dict.fromkeys(["tokens", "logprobs", "own_prompt"], _vectors),
+    "version_spans": partial(_spans, VersionSpan),
+    "mask_spans": partial(_spans, MaskSpan),
+    "routed_experts": _matrices,
+}
+_READERS = [_NESTED.get(field.name, _plain) for field in _SAMPLE]
