@@ -66,8 +66,10 @@ class Committer:
         self._check()
         if time.monotonic() - self._confirmed > TRUST_SECONDS:
             self._flush_soon()
-        if self._last:
-            await self._last.wait()
+        if (last := self._last) and not last.is_set():
+            if self._quick():
+                await asyncio.sleep(0)  # after which it is written, in one turn of the loop and not two
+            await last.wait()
         self._check()
 
     async def close(self) -> None:
@@ -79,6 +81,9 @@ class Committer:
         self.failure = self.failure or UnavailableError("it was closed")
         self._thread.shutdown()
         await asyncio.to_thread(self._tidier.shutdown)
+
+    def _quick(self) -> bool:
+        return self._last_seconds < self._block_seconds
 
     def _check(self) -> None:
         if self.failure:
@@ -117,7 +122,7 @@ class Committer:
     async def _write(self, events: list[Event]) -> None:
         self._check()
         self._began = began = time.monotonic()
-        if self._last_seconds < self._block_seconds:
+        if self._quick():
             size = self._commit(events)
         else:
             size = await asyncio.get_running_loop().run_in_executor(self._thread, self._commit, events)
