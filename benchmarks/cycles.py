@@ -22,16 +22,20 @@ SAMPLES, PROMPT_TOKENS, VOCABULARY = 8, 64, 151_936
 
 
 class Timer:
-    """Counts the groups that finish the cycle. The first batch only warms up."""
+    """Counts the groups that finish the cycle. The first quarter of the time only warms up."""
 
     def __init__(self, seconds: float) -> None:
-        self.seconds, self.began, self.ended, self.groups = seconds, 0.0, 0.0, 0
+        self.seconds, self.groups, self.total = seconds, 0, 0
+        self.warm = self.began = self.ended = 0.0
 
     def goes_on(self, finished: int) -> bool:
-        self.ended = time.time()
-        self.groups += finished if self.began else 0
-        self.began = self.began or self.ended
-        return self.ended - self.began < self.seconds
+        self.ended, self.total = time.time(), self.total + finished
+        self.warm = self.warm or self.ended + self.seconds / 4
+        if not self.began:
+            self.began = self.ended if self.ended >= self.warm else 0.0
+            return True
+        self.groups += finished
+        return self.ended - self.began < self.seconds * 3 / 4
 
     @property
     def rate(self) -> float:
@@ -82,7 +86,9 @@ class Ours:
         return len(self.received)
 
     def check(self) -> None:
-        self.data.check(*map(list, zip(*((it.tokens, it.logprobs, it.reward) for it in self.received[-1].samples), strict=True)))
+        self.data.check(
+            *map(list, zip(*((it.tokens, it.logprobs, it.reward) for it in self.received[-1].samples), strict=True))
+        )
 
     @classmethod
     async def alone(cls, path: Path, tokens: int, batch: int, timer: Timer) -> None:
@@ -109,7 +115,7 @@ class Ours:
                 await side.submit(batch)
                 await side.complete(side.publish(await side.lease("worker/0", batch)))
                 going = timer.goes_on(await side.consume(batch))
-            assert side.cursor.count == side.submitted == timer.groups + batch
+            assert side.cursor.count == side.submitted == timer.total
             side.check()
 
     @classmethod
@@ -130,7 +136,8 @@ class Straw:
     """
 
     def __init__(self, path: Path, tokens: int) -> None:
-        self.store = straw.SharedFilesystemStore(str(path), "benchmark", online_gc=False)
+        self._open = partial(straw.SharedFilesystemStore, str(path), "benchmark", online_gc=False)
+        self.store, self.writers = self._open(), {}  # a store takes one write at a time, so each worker has its own
         self.queue = straw.Coordinator(self.store, exclusive_owner="benchmark")
         self.token = self.queue.open_consumer("reader", exclusive_owner="benchmark")
         self.state = self.store.publish([straw.Record("state", b"{}", "json.v1")], submission_id="state")
@@ -143,7 +150,8 @@ class Straw:
 
     def __exit__(self, *error: object) -> None:
         self.queue.close()
-        self.store.close()
+        for store in (self.store, *self.writers.values()):
+            store.close()
 
     def submit(self, count: int) -> None:
         numbers = range(self.submitted, self.submitted + count)
@@ -156,7 +164,8 @@ class Straw:
         if not leases:
             time.sleep(0.01)
             return
-        refs = self.store.publish_many(list(map(self._publication, leases)), submission_id=leases[0].task_id)
+        store = self.writers[worker] = self.writers.get(worker) or self._open()
+        refs = store.publish_many(list(map(self._publication, leases)), submission_id=leases[0].task_id)
         for lease, ref in zip(leases, refs, strict=True):
             self.queue.complete_task(lease, submission_id=lease.task_id, result_ref=ref, result_digest=ref.digest)
 
@@ -194,7 +203,7 @@ class Straw:
                 side.submit(batch)
                 side.work("worker", batch)
                 going = timer.goes_on(side.consume(batch))
-            assert side.cursor == side.submitted == timer.groups + batch
+            assert side.cursor == side.submitted == timer.total
             side.data.check(*side.received[-1])
 
     @classmethod

@@ -10,6 +10,10 @@ sync and hash is on, on both sides. Ours goes through `rollbook.create_queue`, a
 
 A figure is the median of rounds in which the two sides take turns. strace counts the syncs in separate runs, and
 delays them for the last case. The files go under TMPDIR, which must be on a real disk.
+
+Two costs of the machine are kept out of every trial, on both sides. The memory that the page cache will take is touched
+beforehand, since a virtual machine's first touch of a page costs several times as much as writing it to disk. And files
+are emptied after a trial but deleted only at the end, since ext4 is slow to make files for a minute after many deletions.
 """
 
 import asyncio
@@ -25,20 +29,25 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 from cycles import SIDES, Timer
 from results import Results, arguments
 
 BATCHES = {256: (16, 64, 256), 4096: (4, 16, 64), 32768: (2, 4, 16)}
+WRITTEN_BYTES_A_SECOND = 1.5e9  # at the most
 WORKERS, SLOW_SYNC_MS = 64, 16
 SYNCS = "fsync,fdatasync,sync_file_range,msync,syncfs"
 
 
 def trial(side: str, shape: str, tokens: int, size: int, seconds: float) -> Timer:
     """`size` is of a batch or, for a crowd, the number of workers."""
-    timer = Timer(seconds)
-    with tempfile.TemporaryDirectory(prefix="queue-cycle-") as scratch:
-        asyncio.run(getattr(SIDES[side], shape)(Path(scratch, "queue"), tokens, size, timer))
-    os.sync()  # so that the next trial does not pay for deleting these files
+    folder, timer = Path(tempfile.mkdtemp()), Timer(seconds)
+    np.ones(int(seconds * WRITTEN_BYTES_A_SECOND), np.uint8)
+    asyncio.run(getattr(SIDES[side], shape)(folder / "queue", tokens, size, timer))
+    for path in folder.rglob("*"):
+        if path.is_file():
+            os.truncate(path, 0)
+    os.sync()
     return timer
 
 
@@ -48,7 +57,9 @@ def traced(side: str, shape: str, tokens: int, size: int, seconds: float, delay_
         command = ["strace", "-f", "--seccomp-bpf", "-ttt", "-o", trace.name, f"--trace={SYNCS}"]
         command += [f"--inject={SYNCS}:delay_enter={delay_ms}ms"] * bool(delay_ms)
         command += [sys.executable, __file__, "--trial", json.dumps([side, shape, tokens, size, seconds])]
-        began, ended, groups = json.loads(subprocess.check_output(command))
+        began, ended, groups = json.loads(
+            subprocess.check_output(command, env=os.environ | {"TMPDIR": tempfile.gettempdir()})
+        )
         times = re.findall(r"^\d+ +([\d.]+) \w+\(", trace.read(), re.MULTILINE)
     return groups / (ended - began), sum(began <= float(at) <= ended for at in times) / groups
 
@@ -72,6 +83,12 @@ def compare(results: Results, tokens: int, seconds: float, rounds: int) -> None:
         results.add(f"{prefix}{tokens}", served, rate["straw", peer], "/s", batch=ours, peer_batch=peer)
 
 
+def compare_crowds(results: Results, seconds: float) -> None:
+    ours, syncs = traced("ours", "crowd", 256, WORKERS, seconds, SLOW_SYNC_MS)
+    peer, peer_syncs = traced("straw", "crowd", 256, WORKERS, seconds, SLOW_SYNC_MS)
+    results.add("slow-sync", ours, peer, "/s", syncs_per_group=syncs, peer_syncs_per_group=peer_syncs)
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--seconds", type=float, default=0.5, help="of one trial")
@@ -84,15 +101,13 @@ def main() -> None:
         print(json.dumps([timer.began, timer.ended, timer.groups]))
         return
     results, began = Results(), time.monotonic()
-    for tokens in options.tokens:
-        compare(results, tokens, options.seconds, options.rounds)
-    if shutil.which("strace"):
-        (ours, syncs), (peer, peer_syncs) = (
-            traced(side, "crowd", 256, WORKERS, 10 * options.seconds, SLOW_SYNC_MS) for side in ("ours", "straw")
-        )
-        results.add("slow-sync", ours, peer, "/s", syncs_per_group=syncs, peer_syncs_per_group=peer_syncs)
-    else:
-        print("strace is not installed, so syncs were neither counted nor delayed")
+    with tempfile.TemporaryDirectory(prefix="queue-cycle-") as tempfile.tempdir:
+        for tokens in options.tokens:
+            compare(results, tokens, options.seconds, options.rounds)
+        if shutil.which("strace"):
+            compare_crowds(results, 10 * options.seconds)
+        else:
+            print("strace is not installed, so syncs were neither counted nor delayed")
     print(f"{time.monotonic() - began:.0f} s in all")
     results.finish(options.json)
 

@@ -30,6 +30,7 @@ class Committer:
 
     def __init__(self, log: Log, store: Store, approve: Callable[[State], None], block_seconds: float) -> None:
         self._log, self._store, self._block_seconds = log, store, block_seconds
+        self._loop = asyncio.get_running_loop()
         self.state, position = snapshots.load(store, log)
         self._unsnapshotted, self._snapshot_size = 0, 0
         self._confirmed = time.monotonic()
@@ -45,7 +46,6 @@ class Committer:
         self._partial_packs = set(self.state.partial_packs)
         self._next: asyncio.Event | None = None  # set when the waiting events have been dealt with
         self._last: asyncio.Event | None = None  # the same for the newest events, waiting or being written
-        self._flusher: asyncio.Task[None] | None = None
 
     @property
     def stalled_seconds(self) -> float:
@@ -74,8 +74,8 @@ class Committer:
 
     async def close(self) -> None:
         """A last snapshot also tells a later reader how long the journal should be."""
-        if self._flusher:
-            await self._flusher
+        while self._last and not self._last.is_set():
+            await self._last.wait()
         if not self.failure and self._unsnapshotted:
             self._tidy_soon(snapshots.encode(self.state), set())
         self.failure = self.failure or UnavailableError("it was closed")
@@ -97,49 +97,57 @@ class Committer:
     def _flush_soon(self) -> None:
         if not self._next:
             self._next = self._last = asyncio.Event()
-            self._flusher = self._flusher or asyncio.create_task(self._flush())
+            if self._began is None:
+                self._loop.call_soon(self._flush, self._next)
 
-    async def _flush(self) -> None:
-        while done := self._next:
-            events, self._waiting, self._next = self._waiting, [], None
-            # At this instant the state is exactly the journal plus `events`.
-            due = self._unsnapshotted > max(SNAPSHOT_BYTES, self._snapshot_size)
-            ledger = snapshots.encode(self.state) if due else None
-            superseded = self._partial_packs.difference(self.state.partial_packs)
-            self._partial_packs -= superseded
-            try:
-                await self._write(events)
-            except Exception as error:
-                self.failure = self.failure or error
+    def _flush(self, done: asyncio.Event) -> None:
+        events, self._waiting, self._next = self._waiting, [], None
+        # At this instant the state is exactly the journal plus `events`.
+        due = self._unsnapshotted > max(SNAPSHOT_BYTES, self._snapshot_size)
+        ledger = snapshots.encode(self.state) if due else None
+        superseded = self._partial_packs.difference(self.state.partial_packs)
+        self._partial_packs -= superseded
+        self._began = began = time.monotonic()
+
+        def finish(outcome: int | BaseException) -> None:
+            if isinstance(outcome, BaseException):
+                self.failure = self.failure or outcome
             else:
+                self._note(events, outcome, began)
                 if ledger:
                     self._unsnapshotted, self._snapshot_size = 0, len(ledger)
                 if ledger or superseded:
                     self._tidy_soon(ledger, superseded)
+            self._began = None
             done.set()
-        self._flusher = None
+            if self._next:
+                self._loop.call_soon(self._flush, self._next)
 
-    async def _write(self, events: list[Event]) -> None:
-        self._check()
-        self._began = began = time.monotonic()
-        if self._quick():
-            size = self._commit(events)
+        if self.failure or self._quick():
+            finish(self.failure or self._write(events))
         else:
-            size = await asyncio.get_running_loop().run_in_executor(self._thread, self._commit, events)
-        if events:
-            self.recent.add(journal.Entry(events, self.position, self._writer.position, size))
-            self._unsnapshotted, self._last_seconds = self._unsnapshotted + size, self.stalled_seconds
-            self.commits, self.commit_seconds = self.commits + 1, self.commit_seconds + self._last_seconds
-        self.position, self._confirmed, self._began = self._writer.position, began, None
+            written = self._loop.run_in_executor(self._thread, self._write, events)
+            written.add_done_callback(lambda _: finish(written.exception() or written.result()))
 
-    def _commit(self, events: list[Event]) -> int:
-        if events:
-            return self._writer.commit(events)
-        self._writer.confirm()
+    def _write(self, events: list[Event]) -> int | Exception:
+        """The size of the commit. With no events it only looks for a takeover."""
+        try:
+            if events:
+                return self._writer.commit(events)
+            self._writer.confirm()
+        except Exception as error:
+            return error
         return 0
 
+    def _note(self, events: list[Event], size: int, began: float) -> None:
+        if events:
+            self.recent.add(events, self.position, self._writer.position)
+            self._unsnapshotted, self._last_seconds = self._unsnapshotted + size, time.monotonic() - began
+            self.commits, self.commit_seconds = self.commits + 1, self.commit_seconds + self._last_seconds
+        self.position, self._confirmed = self._writer.position, began
+
     def _tidy_soon(self, ledger: bytes | None, superseded: set[str]) -> None:
-        asyncio.get_running_loop().run_in_executor(self._tidier, self._tidy, ledger, self.position, superseded)
+        self._loop.run_in_executor(self._tidier, self._tidy, ledger, self.position, superseded)
 
     def _tidy(self, ledger: bytes | None, position: Position, superseded: set[str]) -> None:
         try:

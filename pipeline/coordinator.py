@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from rollbook.infra.log import Log
 from rollbook.infra.store import Store
-from rollbook.pipeline import evaluations, history, journal, rules
+from rollbook.pipeline import evaluations, history, rules
 from rollbook.pipeline.committer import Committer
 from rollbook.pipeline.deadlines import Deadlines
 from rollbook.pipeline.roster import Roster
@@ -177,7 +177,7 @@ class Coordinator:
             return Page([], cursor)
         if cursor.position in self.committer.recent:
             return history.page(self.committer.recent.read(cursor.position), cursor, count)
-        return await asyncio.to_thread(history.page, journal.read(self._log, cursor.position), cursor, count)
+        return await asyncio.to_thread(history.page, history.acceptances(self._log, cursor.position), cursor, count)
 
     async def save_cursor(self, name: str, cursor: Cursor) -> None:
         self._record(rules.save_cursor(self._state, name, cursor))

@@ -14,9 +14,9 @@ from rollbook.pipeline.folder import MODEL, RunFolder
 from rollbook.pipeline.founding import staged_run
 from rollbook.pipeline.weights import chain
 from rollbook.schemas.config.operations import KafkaConfig, NetworkConfig, RayConfig
-from rollbook.schemas.records import PARTIALS
 from rollbook.schemas.errors import DamagedError
 from rollbook.schemas.events import Unsaved
+from rollbook.schemas.records import PARTIALS
 
 # The first must not be ahead of the journal, and the journal must not be ahead of the second.
 _BEFORE_JOURNAL = (MODEL, checkpoints.FOLDER, catalogue.FOLDER, tables.FOLDER, tables.TASKS_FOLDER, scores.FOLDER)

@@ -45,7 +45,11 @@ def found_queue(out: RunFolder, settings: Mapping[str, Any]) -> None:
     if not out.exists():
         config = parse_config({"model": NO_MODEL, **settings})
         prefix = topics.prefix_for(out, config.kafka)
-        found(out, Manifest(FORMAT, secrets.token_hex(8), config, NO_FACTS, None, False, prefix, trains=False), lambda _: [])
+        found(
+            out,
+            Manifest(FORMAT, secrets.token_hex(8), config, NO_FACTS, None, False, prefix, trains=False),
+            lambda _: [],
+        )
     elif (manifest := out.manifest()).trains:
         raise InputError(f"{out.location} is a run that trains a model; open it with rollbook.open")
     elif (config := parse_config(manifest.config.flat() | dict(settings))) != manifest.config:

@@ -1,7 +1,7 @@
 """Answers that the coordinator reads from the journal, so that it need not keep the past in memory."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rollbook.infra.log import Log
 from rollbook.pipeline import journal
@@ -12,43 +12,50 @@ from rollbook.schemas.records import Batch, Cursor, GroupRef, Page, Position, Re
 _RECENT_ITEMS = 8192  # commits and accepted groups together
 
 
+Acceptances = tuple[list[e.Accepted], Position, Position]  # of one commit, with the places before and after it
+
+
 class Recent:
-    """The acceptances in the newest commits, so that a reader who keeps up costs no read of the journal."""
+    """The newest commits, so that a reader who keeps up costs no read of the journal."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[Position, journal.Entry] = OrderedDict()
+        self._commits: OrderedDict[Position, Acceptances] = OrderedDict()
         self._items = 0
 
     def __contains__(self, position: Position) -> bool:
-        return position in self._entries
+        return position in self._commits
 
-    def add(self, entry: journal.Entry) -> None:
-        accepted = _accepted(entry)
-        self._entries[entry.before] = journal.Entry(accepted, entry.before, entry.after, entry.size)
+    def add(self, events: Sequence[e.Event], before: Position, after: Position) -> None:
+        self._commits[before] = (accepted := _accepted(events)), before, after
         self._items += 1 + len(accepted)
         while self._items > _RECENT_ITEMS:
-            self._items -= 1 + len(self._entries.popitem(last=False)[1].events)
+            self._items -= 1 + len(self._commits.popitem(last=False)[1][0])
 
-    def read(self, position: Position) -> Iterator[journal.Entry]:
-        while entry := self._entries.get(position):
-            yield entry
-            position = entry.after
+    def read(self, position: Position) -> Iterator[Acceptances]:
+        while commit := self._commits.get(position):
+            yield commit
+            position = commit[2]
 
 
-def page(entries: Iterable[journal.Entry], cursor: Cursor, count: int) -> Page:
-    """The next `count` accepted groups, all of which are among the entries from the cursor's position on."""
+def acceptances(log: Log, position: Position) -> Iterator[Acceptances]:
+    for entry in journal.read(log, position):
+        yield _accepted(entry.events), entry.before, entry.after
+
+
+def page(commits: Iterable[Acceptances], cursor: Cursor, count: int) -> Page:
+    """The next `count` accepted groups, all of which are among the commits from the cursor's position on."""
     groups: list[GroupRef] = []
-    for entry in entries:
-        for event in (accepted := _accepted(entry)):
+    for accepted, before, after in commits:
+        for event in accepted:
             if event.sequence == cursor.count + len(groups):
                 groups.append(event.result.group)
                 if len(groups) == count:
-                    return Page(groups, Cursor(cursor.count + count, entry.after if event is accepted[-1] else entry.before))
+                    return Page(groups, Cursor(cursor.count + count, after if event is accepted[-1] else before))
     raise InputError("the cursor does not belong to this run")
 
 
-def _accepted(entry: journal.Entry) -> list[e.Accepted]:
-    return [event for event in entry.events if isinstance(event, e.Accepted)]
+def _accepted(events: Sequence[e.Event]) -> list[e.Accepted]:
+    return [event for event in events if type(event) is e.Accepted]
 
 
 def batch(log: Log, cursor: Cursor) -> Batch:

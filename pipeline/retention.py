@@ -18,8 +18,8 @@ from rollbook.pipeline import catalogue, checkpoints, compaction, moment, packs,
 from rollbook.pipeline.moment import Moment
 from rollbook.pipeline.weights import chain
 from rollbook.schemas.config import Config
-from rollbook.schemas.records import PARTIALS
 from rollbook.schemas.errors import DamagedError
+from rollbook.schemas.records import PARTIALS
 
 _LISTED = (packs.FOLDER, PARTIALS, tables.FOLDER, tables.TASKS_FOLDER, chain.FOLDER, checkpoints.FOLDER)
 _SWEPT = (*_LISTED, catalogue.FOLDER, snapshots.FOLDER, scores.FOLDER)

@@ -30,9 +30,7 @@ def import_dumps(out: RunFolder, paths: Sequence[Path], model: str | None, rewar
     config = parse_config({"model": model or NO_MODEL, "train.steps": len(files)})
     origin = Origin("import", str(files[0].resolve().parent), len(files), _ANY, [])
     with tempfile.TemporaryDirectory(prefix="rollbook-") as scratch:
-        facts = (
-            source.adopt(source.locate(model), Path(scratch, MODEL)) if model else NO_FACTS
-        )
+        facts = source.adopt(source.locate(model), Path(scratch, MODEL)) if model else NO_FACTS
 
         def fill(store: Store) -> Iterator[e.Event]:
             for name in names(own := FileStore(Path(scratch)), MODEL):

@@ -7,7 +7,8 @@ large one they copy the tokens twice. A list of numbers is a NumPy vector here, 
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, pairwise, repeat
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ import pyarrow as pa
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
+_NONES = repeat(None)
 _CODES = {pa.int16(): "h", pa.int32(): "i", pa.int64(): "q", pa.float32(): "f", pa.float64(): "d"}
 
 
@@ -34,8 +36,11 @@ class Draft:
 
     def add(self, size: int, *parts: Any) -> None:
         self.buffers += self.size, size
-        self.parts += *parts, bytes(-size & 7)
-        self.size += size + (-size & 7)
+        self.parts += parts
+        self.size += size
+        if size & 7:
+            self.parts.append(padding := bytes(-size & 7))
+            self.size += len(padding)
 
     def add_numbers(self, code: str, numbers: Sequence[Any]) -> None:
         self.add(len(data := struct.pack(f"<{len(numbers)}{code}", *numbers)), data)
@@ -69,13 +74,16 @@ class Column(ABC):
     _blank: Any  # what is laid out in the place of a null
 
     def write(self, values: Sequence[Any], draft: Draft) -> None:
-        present = [value is not None for value in values]
-        if False in present:
-            draft.nodes += len(values), present.count(False)
-            draft.add_bits(present)
-            values = [self._blank if value is None else value for value in values]
+        count, nulls = len(values), sum(map(is_, values, _NONES))
+        draft.nodes += count, nulls
+        if not nulls:
+            draft.buffers += draft.size, 0
+        elif nulls == count:
+            draft.add(size := (count + 7) >> 3, bytes(size))
+            values = [self._blank] * count
         else:
-            draft.add_column(len(values))
+            draft.add_bits([value is not None for value in values])
+            values = [self._blank if value is None else value for value in values]
         self.write_values(values, draft)
 
     def read(self, body: Body, start: int, stop: int) -> Sequence[Any]:

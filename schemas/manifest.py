@@ -57,7 +57,9 @@ class Manifest(Struct, frozen=True):
         """A fork is evaluated from its fork step on. A replay or an import has no engine for the steps it took."""
         origin = self.origin
         policy = self.config.policy(origin.step + (origin.kind != "fork") if origin else 0)
-        return policy if self.trains else replace(policy, steps=None, max_staleness=None, max_filtered=None, trains=False)
+        return (
+            policy if self.trains else replace(policy, steps=None, max_staleness=None, max_filtered=None, trains=False)
+        )
 
     def stage_at(self, step: int) -> Stage:
         """What a step is trained under. Up to the fork point, a fork's settings are its ancestors'."""

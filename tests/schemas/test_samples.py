@@ -31,7 +31,9 @@ any_samples = st.builds(
     own_prompt=st.none() | tokens,
     messages=st.none() | texts,
 )
-any_groups = st.lists(st.builds(Group, texts, tokens, st.lists(any_samples, max_size=5), texts, texts, texts, floats), max_size=4)
+any_groups = st.lists(
+    st.builds(Group, texts, tokens, st.lists(any_samples, max_size=5), texts, texts, texts, floats), max_size=4
+)
 
 
 def plain(value):
