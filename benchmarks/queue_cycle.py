@@ -11,9 +11,10 @@ sync and hash is on, on both sides. Ours goes through `rollbook.create_queue`, a
 A figure is the median of rounds in which the two sides take turns. strace counts the syncs in separate runs, and
 delays them for the last case. The files go under TMPDIR, which must be on a real disk.
 
-Two costs of the machine are kept out of every trial, on both sides. The memory that the page cache will take is touched
-beforehand, since a virtual machine's first touch of a page costs several times as much as writing it to disk. And files
-are emptied after a trial but deleted only at the end, since ext4 is slow to make files for a minute after many deletions.
+Two costs of the machine are kept out of every trial, on both sides. The memory that the page cache will take is
+touched beforehand, since a virtual machine's first touch of a page costs several times as much as writing it to disk.
+And files are emptied after a trial but deleted only at the end, since ext4 with no journal is slow to make files for a
+minute after many deletions.
 """
 
 import asyncio

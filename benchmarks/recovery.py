@@ -20,6 +20,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import bare_runs
@@ -105,13 +106,12 @@ def reopen_copies(path: Path, tasks: int) -> list[float]:
     return [statistics.median(figures) for figures in zip(*found, strict=True)]
 
 
-def of_straw(path: Path, tasks: int) -> list[float]:
+def work_straw(path: Path, tasks: int) -> None:
     with Straw(path, tokens=1) as side:
         while side.cursor < tasks:
             side.submit(count := min(64, tasks - side.cursor))
             side.work("worker", count)
             side.consume(count)
-    return reopen(STRAW, path, tasks)
 
 
 def main() -> None:
@@ -122,12 +122,15 @@ def main() -> None:
     if options.until_killed:
         work_until_killed(options.until_killed)
     with tempfile.TemporaryDirectory(prefix="recovery-") as scratch:
-        run = bare_runs.make(Path(scratch, "run"), {"train.groups": STEP_GROUPS})
-        asyncio.run(work(run.location, options.tasks))
+        with ProcessPoolExecutor(1) as other:
+            peer = other.submit(work_straw, Path(scratch, "straw"), options.tasks // 10)
+            run = bare_runs.make(Path(scratch, "run"), {"train.groups": STEP_GROUPS})
+            asyncio.run(work(run.location, options.tasks))
+            peer.result()
         ours = {"stopped": reopen_copies(run.path, options.tasks)}
         assert subprocess.call([sys.executable, __file__, "--until-killed", run.location]) == -signal.SIGKILL
         ours["killed"] = reopen_copies(run.path, options.tasks)
-        peer_seconds, _, peer_peak = of_straw(Path(scratch, "straw"), options.tasks // 10)
+        peer_seconds, _, peer_peak = reopen(STRAW, Path(scratch, "straw"), options.tasks // 10)
     results, sizes = Results(), {"tasks": options.tasks, "peer_tasks": options.tasks // 10}
     for case, (seconds, without_imports, peak) in ours.items():
         results.add(f"{case}/time", seconds, peer_seconds, "s", without_imports=without_imports, **sizes)

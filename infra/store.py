@@ -4,6 +4,7 @@ import io
 import mmap
 import os
 import secrets
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -158,6 +159,25 @@ def map_file(path: str | Path) -> memoryview:
         if os.fstat(file.fileno()).st_size < _MAP_BYTES:
             return memoryview(file.readall())
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def is_empty(folder: Path) -> bool:
+    """Whether it is missing or holds nothing."""
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
+@contextmanager
+def staged_folder(out: Path) -> Iterator[Path]:
+    """An empty hidden folder, which becomes `out` if the block ends without an error."""
+    if not is_empty(out):
+        raise InputError(f"{out} exists and is not an empty folder")
+    out = out.resolve()
+    _make_folder(out.parent)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
+        (staged := Path(scratch, out.name)).mkdir()
+        yield staged
+        staged.replace(out)
+        sync_folder(out.parent)
 
 
 def _make_folder(folder: Path) -> None:

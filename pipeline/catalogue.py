@@ -9,7 +9,7 @@ import xxhash
 from msgspec import Raw, Struct
 
 from rollbook.infra.store import Store, names
-from rollbook.schemas.errors import DamagedError, InputError
+from rollbook.schemas.errors import DamagedError, check_format
 
 FORMAT = 1
 FOLDER = "catalogue"
@@ -64,8 +64,7 @@ def read_entry(store: Store, first: int) -> Entry:
         sealed = msgspec.json.decode(store.get(name), type=_Sealed)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise DamagedError(f"{name} cannot be read: {error}") from None
-    if sealed.format != FORMAT:
-        raise InputError(f"{name} has format {sealed.format}; upgrade Rollbook to read it")
+    check_format(name, sealed.format, FORMAT)
     if xxhash.xxh3_64_hexdigest(bytes(sealed.entry)) != sealed.hash:
         raise DamagedError(f"{name} does not match its hash")
     return msgspec.json.decode(sealed.entry, type=Entry)

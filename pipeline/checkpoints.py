@@ -14,7 +14,7 @@ import numpy as np
 from rollbook.infra.store import Store, names
 from rollbook.pipeline.weights import hashing, tensors
 from rollbook.pipeline.weights.tensors import Tensor, Weights
-from rollbook.schemas.errors import DamagedError, InputError
+from rollbook.schemas.errors import DamagedError, check_format
 from rollbook.schemas.records import Cursor
 
 FORMAT = "1"
@@ -113,8 +113,7 @@ def _put(store: Store, name: str, state: Weights, hash: str) -> None:
 
 def _get(store: Store, name: str, hash: str | None = None) -> dict[str, Tensor]:
     state, metadata = tensors.parse(store.get(name), name)
-    if metadata.get(_FORMAT_KEY, FORMAT) != FORMAT:
-        raise InputError(f"{name} has checkpoint format {metadata[_FORMAT_KEY]}; upgrade Rollbook to read it")
+    check_format(name, metadata.get(_FORMAT_KEY, FORMAT), FORMAT, "checkpoint format")
     if hashing.digest(state) != (hash or metadata.get("hash")):
         raise DamagedError(f"{name} does not match its hash")
     return state

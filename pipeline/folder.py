@@ -18,9 +18,9 @@ from rollbook.infra import extras, locks
 from rollbook.infra.hosts import cache_folder
 from rollbook.infra.log import Log
 from rollbook.infra.sqlite_log import SqliteLog
-from rollbook.infra.store import FileStore, MissingError, Store, names
+from rollbook.infra.store import FileStore, MissingError, Store, is_empty, names
 from rollbook.schemas.config import Config
-from rollbook.schemas.errors import DamagedError, InputError
+from rollbook.schemas.errors import DamagedError, InputError, check_format
 from rollbook.schemas.manifest import FORMAT, Manifest
 
 Location = str | PathLike[str]
@@ -56,14 +56,12 @@ class RunFolder:
         """Whether a run may be made here. An attempt that was cut short has left its lock, and is no obstacle."""
         if self.remote:
             return self.live.is_dir() or not self.store.files("")
-        return not self.path.exists() or self.live.is_dir() or (self.path.is_dir() and not any(self.path.iterdir()))
+        return self.live.is_dir() or is_empty(self.path)
 
     def manifest(self) -> Manifest:
         try:
             data = self.store.get(MANIFEST)
-            format = msgspec.json.decode(data, type=_Versioned).format
-            if format != FORMAT:
-                raise InputError(f"{self.location} has format {format}; upgrade Rollbook to read it")
+            check_format(self.location, msgspec.json.decode(data, type=_Versioned).format, FORMAT)
             return msgspec.json.decode(data, type=Manifest)
         except MissingError:
             raise InputError(f"{self.location} is not a run: it has no {MANIFEST}") from None

@@ -1,17 +1,15 @@
 """Makes a run whose journal begins with a history. It becomes a run only once it is whole."""
 
 import secrets
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from rollbook.infra.sqlite_log import SqliteLog
-from rollbook.infra.store import Store, sync_folder
+from rollbook.infra.store import Store, is_empty, staged_folder
 from rollbook.pipeline import journal, snapshots, topics
 from rollbook.pipeline.folder import RunFolder
 from rollbook.schemas.config import parse_config
@@ -61,7 +59,7 @@ def found_queue(out: RunFolder, settings: Mapping[str, Any]) -> None:
 @contextmanager
 def _in_place(out: RunFolder, manifest: Manifest) -> Iterator[RunFolder]:
     """A journal on Kafka is tied to its run's location, so that run cannot be made elsewhere and moved."""
-    if out.store.files("") if out.remote else not _is_empty(out.path):
+    if out.store.files("") if out.remote else not is_empty(out.path):
         raise InputError(f"{out.location} exists and is not empty")
     topics.begin_journal(out, manifest)
     yield out
@@ -72,15 +70,5 @@ def staged_run(out: RunFolder) -> Iterator[RunFolder]:
     """A hidden folder that becomes `out` if the block ends without an error."""
     if out.remote:
         raise InputError(f"{out.location} must be a folder")
-    if not _is_empty(out.path):
-        raise InputError(f"{out.path} exists and is not an empty folder")
-    out.path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.path.parent) as scratch:
-        (staged := Path(scratch, out.name)).mkdir()
+    with staged_folder(out.path) as staged:
         yield RunFolder(staged)
-        staged.replace(out.path)
-        sync_folder(out.path.parent)
-
-
-def _is_empty(path: Path) -> bool:
-    return not path.exists() or (path.is_dir() and not any(path.iterdir()))

@@ -15,7 +15,7 @@ import zstandard
 from msgspec import Struct, msgpack
 
 from rollbook.infra.log import MAX_RECORD_BYTES, Log
-from rollbook.schemas.errors import DamagedError, FencedError, InputError
+from rollbook.schemas.errors import DamagedError, FencedError, check_format
 from rollbook.schemas.events import Event
 from rollbook.schemas.records import Position
 
@@ -144,6 +144,6 @@ def _unseal(log: Log, offset: int, data: bytes) -> _Takeover | _Commit:
         record: _Takeover | _Commit = _decode(body)
     except msgspec.DecodeError as error:
         raise DamagedError(f"record {offset} of {log.name} cannot be read: {error}") from None
-    if isinstance(record, _Takeover) and record.format != FORMAT:
-        raise InputError(f"{log.name} has format {record.format}; upgrade Rollbook to read it")
+    if isinstance(record, _Takeover):
+        check_format(log.name, record.format, FORMAT)
     return record

@@ -1,13 +1,12 @@
 """A version of a run's weights as a Hugging Face model folder."""
 
-import secrets
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
-from rollbook.infra.store import FileStore
+from rollbook.infra.store import FileStore, staged_folder
 from rollbook.pipeline.folder import RunFolder
 from rollbook.pipeline.weights import chain, tensors
 from rollbook.schemas.errors import InputError
@@ -18,24 +17,17 @@ _TORCH_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 def export(folder: RunFolder, versions: Sequence[Version], out: Path, step: int | None) -> Version:
     """Write the last version of `step`, or the newest of all. `out` appears whole or not at all."""
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise InputError(f"{out} exists and is not an empty folder")
-    oldest = chain.oldest(folder.store, versions)
-    version = _choose(versions, step, oldest)
-    follower = chain.Follower(folder.store)
-    follower.advance(versions[oldest if version.id else 0 : version.id + 1])
-    out = out.resolve()
-    staged = out.with_name(f".{out.name}.{secrets.token_hex(4)}")
-    try:
-        shutil.copytree(folder.model, staged, copy_function=shutil.copyfile)
+    with staged_folder(out) as staged:
+        oldest = chain.oldest(folder.store, versions)
+        version = _choose(versions, step, oldest)
+        follower = chain.Follower(folder.store)
+        follower.advance(versions[oldest if version.id else 0 : version.id + 1])
+        shutil.copytree(folder.model, staged, copy_function=shutil.copyfile, dirs_exist_ok=True)
         store = FileStore(staged)
         config = msgspec.json.decode(store.get("config.json"))
         config["dtype"] = _TORCH_NAMES.get(chain.main_dtype(follower.weights))
         store.put("config.json", [msgspec.json.format(msgspec.json.encode(config))])
         store.put("model.safetensors", tensors.serialise(follower.weights, {"format": "pt"}))
-        staged.replace(out)
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
     return version
 
 

@@ -11,7 +11,7 @@ import xxhash
 from rollbook.infra.store import MissingError, Store
 from rollbook.pipeline import catalogue
 from rollbook.schemas import samples
-from rollbook.schemas.errors import DamagedError, InputError
+from rollbook.schemas.errors import DamagedError, check_format
 from rollbook.schemas.records import PARTIALS, Claim, GroupRef, Result
 from rollbook.schemas.samples import ENVELOPE, Group
 
@@ -57,8 +57,9 @@ def load(store: Store, name: str, hash: str) -> memoryview:
         return message
     reader = pa.ipc.open_file(pa.py_buffer(data))
     format = (reader.schema.metadata or {}).get(samples.FORMAT_KEY, b"none").decode()
-    if format != samples.FORMAT or not reader.schema.equals(samples.SCHEMA):
-        raise InputError(f"{name} has sample format {format}; upgrade Rollbook to read it")
+    check_format(name, format, samples.FORMAT, "sample format")
+    if not reader.schema.equals(samples.SCHEMA):
+        raise DamagedError(f"{name} does not have the columns of sample format {format}")
     return ENVELOPE.from_batch(reader.get_batch(0))
 
 

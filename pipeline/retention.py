@@ -119,12 +119,10 @@ def _oldest_version(now: Moment, keep: int | None) -> int:
 
 
 def _of_versions(now: Moment, files: list[File], oldest: int) -> Iterator[Removal]:
-    versions = now.accounts.versions
+    published = {version.id: version for version in now.accounts.versions}
     for file in files:
-        if 0 < (id := chain.id_of(file.name)) < oldest:
-            yield Removal(file.name, file.size, "old version")
-        elif 0 <= id < len(versions) and file.name not in versions[id].files():
-            yield Removal(file.name, file.size, "orphan")
+        if reason := chain.why_unwanted(file.name, oldest, published):
+            yield Removal(file.name, file.size, reason)
 
 
 def _to_drop(now: Moment, sample_steps: int | None, saved_steps: Sequence[int]) -> list[catalogue.Entry]:

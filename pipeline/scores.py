@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from rollbook.infra.store import MissingError, Store, names
 from rollbook.schemas.config.rollout import RewardConfig
-from rollbook.schemas.errors import DamagedError, InputError
+from rollbook.schemas.errors import DamagedError, InputError, check_format
 
 FORMAT = 1
 FOLDER = "scores"
@@ -56,8 +56,7 @@ def recipe(store: Store, name: str) -> Recipe:
         raise InputError(f"there are no scores named {name}; the run has {', '.join(sets(store)) or 'none'}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise DamagedError(f"{FOLDER}/{name}/reward.json cannot be read: {error}") from None
-    if found.format != FORMAT:
-        raise InputError(f"the scores {name} have format {found.format}; upgrade Rollbook to read them")
+    check_format(f"{FOLDER}/{name}", found.format, FORMAT)
     return found
 
 

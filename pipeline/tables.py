@@ -17,7 +17,7 @@ from rollbook.infra.store import MissingError, Store
 from rollbook.pipeline import catalogue, texts
 from rollbook.pipeline.catalogue import Entry
 from rollbook.schemas import tables
-from rollbook.schemas.errors import DamagedError, InputError
+from rollbook.schemas.errors import DamagedError, InputError, check_format
 
 FOLDER, TASKS_FOLDER = "tables", "tasks"
 _REPEATING = ["task_id", "finish_reason", "fate", "reason"]
@@ -64,8 +64,7 @@ class Table:
             raise DamagedError(f"{entry.file} does not match its hash")
         self._file = pq.ParquetFile(pa.BufferReader(self._data), pre_buffer=False)
         metadata = self._file.metadata
-        if (format := metadata.metadata.get(tables.FORMAT_KEY, b"none").decode()) != tables.FORMAT:
-            raise InputError(f"{entry.file} has format {format}; upgrade Rollbook to read it")
+        check_format(entry.file, metadata.metadata.get(tables.FORMAT_KEY, b"none").decode(), tables.FORMAT)
         self._leaves = [metadata.schema.column(leaf).path.partition(".")[0] for leaf in range(metadata.num_columns)]
         self.sizes = [metadata.row_group(part).num_rows for part in range(metadata.num_row_groups)]
 

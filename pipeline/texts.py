@@ -14,9 +14,10 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from rollbook.infra.store import MissingError, Store
+from rollbook.pipeline.folder import MODEL
 from rollbook.schemas.errors import DamagedError
 
-FILE = "model/tokenizer.json"
+FILE = f"{MODEL}/tokenizer.json"
 
 
 class _Added(Struct):

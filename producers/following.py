@@ -20,7 +20,7 @@ from rollbook.pipeline.reporter import Reporter
 from rollbook.producers.files import PromptFile, fingerprint
 from rollbook.producers.intake import Intake
 from rollbook.producers.paths import listing
-from rollbook.producers.producer import hand_in
+from rollbook.producers.producer import FOLLOWED_PREFIX, hand_in
 from rollbook.producers.rows import MAX_ROW_BYTES, Row, parse_line
 from rollbook.schemas.errors import InputError, describe
 
@@ -72,7 +72,7 @@ def _stamps(path: Path) -> dict[str, tuple[Path, tuple[int, int]]]:
 
 
 def _source(name: str) -> str:
-    return f"file-{name}"
+    return FOLLOWED_PREFIX + name
 
 
 async def _resume(queue: Queue, name: str) -> tuple[int, _Place]:

@@ -16,6 +16,7 @@ from rollbook.schemas.errors import InputError, UnavailableError
 from rollbook.schemas.records import Prompt, task_id
 
 FILE_SOURCE = "prompts"
+FOLLOWED_PREFIX, TOPIC_PREFIX = "file-", "kafka-"  # of the source of each followed file, and of each partition
 _POLL_SECONDS = 5.0
 _REQUEST_BYTES = 4 << 20
 

@@ -18,7 +18,7 @@ from rollbook.infra.kafka.clients import Fetcher, Record
 from rollbook.infra.tasks import abandonable
 from rollbook.pipeline.queue import Queue
 from rollbook.producers.intake import Intake
-from rollbook.producers.producer import hand_in
+from rollbook.producers.producer import TOPIC_PREFIX, hand_in
 from rollbook.producers.rows import Row, parse_line
 from rollbook.schemas.errors import DamagedError
 from rollbook.schemas.manifest import Manifest
@@ -41,10 +41,10 @@ async def take_in(queue: Queue, manifest: Manifest, intake: Intake) -> NoReturn:
                 if not (partitions := await abandonable(fetcher.partitions)):
                     raise DamagedError(f"the topic {topic} is missing")
                 for partition in set(partitions) - offsets.keys():
-                    source = await queue.source(f"kafka-{partition}")
+                    source = await queue.source(f"{TOPIC_PREFIX}{partition}")
                     counts[partition], offsets[partition] = source.count, int(source.cursor or 0)
             for partition, prompts in (await abandonable(_next, fetcher, topic, offsets, intake)).items():
-                counts[partition] = await hand_in(queue, f"kafka-{partition}", counts[partition], prompts)
+                counts[partition] = await hand_in(queue, f"{TOPIC_PREFIX}{partition}", counts[partition], prompts)
                 offsets[partition] = int(prompts[-1][1])
 
 

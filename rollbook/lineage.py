@@ -11,17 +11,18 @@ from msgspec.structs import replace
 from rollbook import preparation
 from rollbook.infra.store import MissingError, Store
 from rollbook.pipeline import moment, scores, tallies, topics
-from rollbook.pipeline.accounts import Account
+from rollbook.pipeline.accounts import Account, Accounts
 from rollbook.pipeline.folder import RunFolder
 from rollbook.pipeline.forking import Heritage, Rescore
 from rollbook.pipeline.founding import found
-from rollbook.producers.producer import FILE_SOURCE
+from rollbook.producers.producer import FILE_SOURCE, FOLLOWED_PREFIX, TOPIC_PREFIX
 from rollbook.schemas import tables
 from rollbook.schemas.config import FIXED_KEYS, Config, parse_config
 from rollbook.schemas.config.rollout import RewardConfig
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.events import Event
 from rollbook.schemas.manifest import Manifest, Origin, Stage
+from rollbook.schemas.records import Version
 
 _OF_THE_WEIGHTS = ("model", "weights.dtype")
 _TRIES = 3  # a live parent may delete a file between our reading of its journal and our taking the file
@@ -40,15 +41,15 @@ def fork(parent: RunFolder, out: RunFolder, step: int, overrides: Mapping[str, A
         manifest = replace(manifest, prompts_hash=preparation.prompts_hash(config))
     if any(key.startswith(("reward.", "selection.")) for key in changed):
         manifest = replace(manifest, needs_label=preparation.needs_label(config))
-    _descend(parent, out, manifest, Origin("fork", parent.location, step, 0, _stages(before, step), before.id))
+    origin = Origin("fork", parent.location, step, 0, _stages(before, step), before.id)
+    _descend(parent, out, manifest, origin, _accounts(parent).versions)
 
 
 def replay(parent: RunFolder, out: RunFolder, overrides: Mapping[str, Any], scored: str | None) -> None:
     """Make the run, unless it is there already from the same call."""
     before = parent.manifest()
-    with parent.log() as log:
-        recorded = moment.capture(parent.store, log).accounts.step
-    if not recorded:
+    accounts = _accounts(parent)
+    if not (recorded := accounts.step):
         raise InputError(f"{parent.location} has recorded no batch to replay")
     kept = [key for key in FIXED_KEYS if key.startswith(("prompts.", "rollout.", "reward.", "train.groups"))]
     why = "a replay trains on the recorded samples, so use `rollbook fork`, or `rescore` for another reward"
@@ -68,10 +69,15 @@ def replay(parent: RunFolder, out: RunFolder, overrides: Mapping[str, Any], scor
             raise InputError(f"{out.location} is a replay with other settings; choose a new folder")
         return
     origin = Origin("replay", parent.location, step, 0, stages, before.id, scored)
-    _descend(parent, out, replace(before, config=config), origin)
+    _descend(parent, out, replace(before, config=config), origin, accounts.versions)
 
 
-def _descend(parent: RunFolder, out: RunFolder, manifest: Manifest, origin: Origin) -> None:
+def _accounts(parent: RunFolder) -> Accounts:
+    with parent.log() as log:
+        return moment.capture(parent.store, log).accounts
+
+
+def _descend(parent: RunFolder, out: RunFolder, manifest: Manifest, origin: Origin, published: list[Version]) -> None:
     if f"{out.location}/".startswith(f"{parent.location}/"):
         raise InputError(f"{out.location} lies inside {parent.location}; a new run needs a place of its own")
     preparation.check_training(manifest.config, parent.model)
@@ -84,7 +90,8 @@ def _descend(parent: RunFolder, out: RunFolder, manifest: Manifest, origin: Orig
         return "the fork reads other prompts" if fresh_prompts else None
 
     def rewind(source: str) -> bool:
-        return source.startswith("kafka-") or (fresh_prompts and (source == FILE_SOURCE or source.startswith("file-")))
+        of_files = source == FILE_SOURCE or source.startswith(FOLLOWED_PREFIX)
+        return source.startswith(TOPIC_PREFIX) or (fresh_prompts and of_files)
 
     def fill(store: Store) -> Iterable[Event]:
         heritage.share(store, weights=origin.kind == "fork", rescore=rescore)
@@ -93,7 +100,6 @@ def _descend(parent: RunFolder, out: RunFolder, manifest: Manifest, origin: Orig
     manifest = replace(manifest, id=secrets.token_hex(8), topics=topics.prefix_for(out, manifest.config.kafka))
     for tries_left in reversed(range(_TRIES)):
         with parent.log() as log:
-            published = moment.capture(parent.store, log).accounts.versions
             reached = published[-1].step if published else 0
             if origin.kind == "fork" and not (published and 0 <= origin.step <= reached):
                 raise InputError(f"there is no step {origin.step} to fork from: the run has published up to {reached}")
@@ -106,6 +112,7 @@ def _descend(parent: RunFolder, out: RunFolder, manifest: Manifest, origin: Orig
             except MissingError:
                 if not tries_left or manifest.topics:
                     raise
+        published = _accounts(parent).versions
     return None
 
 

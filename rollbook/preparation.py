@@ -101,6 +101,8 @@ def carry_out(folder: RunFolder, plan: Plan) -> None:
 
 def _revise(folder: RunFolder, config: Config) -> Manifest:
     manifest = folder.manifest()
+    if not manifest.trains:
+        raise InputError(f"{folder.location} is a plain queue, with no model to train; `rollbook serve` serves it")
     before, now = manifest.config.flat(), config.flat()
 
     def refuse(key: str, change: str) -> InputError:

@@ -257,5 +257,7 @@ class Run(Archive):
         from rollbook.consumers.models.source import load_tokenizer
         from rollbook.producers.intake import Intake
 
+        if not self.folder.manifest().trains:
+            raise InputError("a plain queue has no tokenizer; submit token ids through `queue()`")
         self._intake = self._intake or Intake(load_tokenizer(self.folder.model), self.folder.manifest())
         return self._intake

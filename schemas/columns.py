@@ -116,9 +116,11 @@ class Numbers(Column):
     def read_values(self, body: Body, start: int, stop: int) -> Sequence[Any]:
         return body.numbers(self.data, self._code, self._dtype.itemsize, start, stop)
 
-    def write_arrays(self, arrays: Sequence[Any], draft: Draft) -> None:
+    def write_arrays(self, arrays: Sequence[Any], count: int, draft: Draft) -> None:
         parts = [np.asarray(it).astype(self._dtype, "C", "same_kind", copy=False) for it in arrays if len(it)]
-        draft.add_column(count := sum([part.size for part in parts]))
+        if sum([part.size for part in parts]) != count:
+            raise ValueError("an array has too many dimensions")
+        draft.add_column(count)
         draft.add(count * self._dtype.itemsize, *parts)
 
     def view(self, body: Body) -> NDArray[Any]:
@@ -163,7 +165,7 @@ class Vectors(_Sequences):
 
     def write_values(self, values: Sequence[Any], draft: Draft) -> None:
         self.write_edges(values, draft)
-        self.items.write_arrays(values, draft)
+        self.items.write_arrays(values, sum(map(len, values)), draft)
 
     def read_values(self, body: Body, start: int, stop: int) -> Sequence[Any]:
         items = self.items.view(body)
@@ -181,7 +183,7 @@ class Matrices(_Sequences):
         widths = [*chain.from_iterable([matrix.shape[1]] * len(matrix) for matrix in values if len(matrix))]
         draft.add_column(len(widths))
         draft.add_numbers("q", [0, *accumulate(widths)])
-        self._rows.items.write_arrays(values, draft)
+        self._rows.items.write_arrays(values, sum(widths), draft)
 
     def read_values(self, body: Body, start: int, stop: int) -> Sequence[Any]:
         items, found = self._rows.items.view(body), []

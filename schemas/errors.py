@@ -34,6 +34,11 @@ class LimitError(RollbookError):
     """An episode has no turns or tokens left. It is scored as it stands."""
 
 
+def check_format(subject: str, found: object, known: object, kind: str = "format") -> None:
+    if found != known:
+        raise InputError(f"{subject} has {kind} {found}; upgrade Rollbook to read it")
+
+
 def describe(error: BaseException) -> str:
     """Any exception as one bounded line, with no secret in it."""
     text = " ".join(redacted(str(error)).split())

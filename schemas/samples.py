@@ -1,6 +1,7 @@
 """Groups of samples, and their form in Arrow: a row for each group, so that its prompt is stored once."""
 
 import math
+import struct
 from collections.abc import Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -156,7 +157,10 @@ def from_arrow(batch: pa.RecordBatch) -> list[Group]:
 def _message(groups: Sequence[Group]) -> tuple[memoryview, columns.Body]:
     draft = columns.Draft()
     for name, column in _COLUMNS.items():
-        column.write([*map(attrgetter(name), groups)], draft)
+        try:
+            column.write([*map(attrgetter(name), groups)], draft)
+        except (TypeError, ValueError, OverflowError, struct.error) as error:
+            raise InputError(f"a group cannot be stored, as its `{name}` holds a wrong value: {error}") from None
     message = ENVELOPE.message(draft, len(groups))
     return message, columns.Body(draft.nodes, draft.buffers, message[len(message) - draft.size :])
 

@@ -2,13 +2,13 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rollbook.infra.store import Store, names
 from rollbook.pipeline.weights import delta, hashing, tensors
 from rollbook.pipeline.weights.tensors import Tensor, Weights
 from rollbook.schemas.config.train import WeightsConfig
-from rollbook.schemas.errors import DamagedError, InputError, RollbookError
+from rollbook.schemas.errors import DamagedError, RollbookError, check_format
 from rollbook.schemas.records import Metrics, Stored, Version
 
 FOLDER = "versions"
@@ -28,8 +28,7 @@ def read_anchor(store: Store, version: Version) -> dict[str, Tensor]:
     assert version.anchor
     name = version.anchor.name
     weights, metadata = tensors.parse(store.get(name), name)
-    if metadata.get(_FORMAT_KEY) != ANCHOR_FORMAT:
-        raise InputError(f"{name} has anchor format {metadata.get(_FORMAT_KEY)}; upgrade Rollbook to read it")
+    check_format(name, metadata.get(_FORMAT_KEY), ANCHOR_FORMAT, "anchor format")
     if hashing.digest(weights) != version.hash:
         raise DamagedError(f"{name} does not match its hash")
     return weights
@@ -59,6 +58,13 @@ def note_oldest(store: Store, id: int) -> None:
     if id > (before := oldest(store, ())):
         store.put(f"{_NOTE}{id}", [])
         store.delete(f"{_NOTE}{before}")
+
+
+def why_unwanted(name: str, oldest: int, published: Mapping[int, Version]) -> str | None:
+    """Why a file may be deleted. A stray goes only once its id is taken: until then it may yet be published."""
+    if 0 < (id := id_of(name)) < oldest:
+        return "old version"
+    return "orphan" if id in published and name not in published[id].files() else None
 
 
 def routes(versions: Sequence[Version], held: Version | None) -> list[tuple[Version | None, Sequence[Version]]]:
@@ -142,10 +148,9 @@ class Writer:
         self._anchors = [version.id for version in versions if version.anchor]
         self.newest = versions[-1] if versions else None
         self._weights = self._rebuild(versions) if versions else None
-        self._retired = 0
         store.sweep(FOLDER)
-        self._strays = names(store, FOLDER)
-        self._drop_strays(versions)
+        self._files = set(names(store, FOLDER))
+        self._delete_unwanted(0, versions)
 
     def write(self, weights: Weights, step: int, metrics: Metrics | None = None) -> Version | None:
         """Store the next version, unless these are the newest one's bytes and step.
@@ -168,25 +173,19 @@ class Writer:
             self._anchors.append(id)
         self._weights = weights
         self.newest = Version(id, step, hash, tensors.size(weights), anchor, stored, metrics, self._oldest(id))
+        self._files.update(self.newest.files())
         return self.newest
 
     def retire(self) -> None:
         """Delete what the newest version says is not kept. Call it only once that version is published."""
         assert self.newest
-        self._drop_strays([self.newest])
-        if self.newest.oldest > self._retired:
-            self._retired = self.newest.oldest
-            for name in names(self._store, FOLDER):
-                if 0 < id_of(name) < self._retired:
-                    self._store.delete(name)
+        self._delete_unwanted(self.newest.oldest, [self.newest])
 
-    def _drop_strays(self, published: Sequence[Version]) -> None:
-        """A file that an earlier trainer left goes only once its id is taken: until then it may yet be published."""
-        own = {version.id: version.files() for version in published}
-        for name in self._strays:
-            if id_of(name) in own and name not in own[id_of(name)]:
-                self._store.delete(name)
-        self._strays = [name for name in self._strays if id_of(name) > max(own, default=-1)]
+    def _delete_unwanted(self, oldest: int, published: Sequence[Version]) -> None:
+        by_id = {version.id: version for version in published}
+        for name in sorted(name for name in self._files if why_unwanted(name, oldest, by_id)):
+            self._store.delete(name)
+            self._files.remove(name)
 
     def _oldest(self, id: int) -> int:
         return max(self.newest.oldest if self.newest else 0, oldest_kept(self._anchors, id, self._config.keep))

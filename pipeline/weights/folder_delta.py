@@ -10,7 +10,7 @@ import zstandard
 from msgspec import Struct
 
 from rollbook.infra.locks import lock
-from rollbook.infra.store import FileStore, map_file, sync_folder
+from rollbook.infra.store import FileStore, is_empty, map_file, sync_folder
 from rollbook.pipeline.weights import chunks, container, delta, folders, tensors
 from rollbook.pipeline.weights.container import FolderChanges
 from rollbook.pipeline.weights.folders import Shard
@@ -53,7 +53,7 @@ def apply(old: Path, path: Path, out: Path, progress: Progress, threads: int | N
     out = out.resolve()
     if out == old.resolve():
         raise InputError(f"{out} is the folder that the delta applies to; give a new folder for the result")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if not is_empty(out):
         raise InputError(f"{out} already exists; remove it or give a new folder")
     if not path.is_file():
         raise InputError(f"{path} is not a file")

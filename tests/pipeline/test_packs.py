@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import xxhash
@@ -78,6 +79,9 @@ def test_a_changed_pack_or_a_wrong_row_is_never_read(store):
         (sample(logprobs=[-1.0, math.inf, -1.0]), "not finite"),
         (sample(logprobs=[-1.0, -math.inf, -1.0]), "not finite"),
         (sample(tokens=(-1,)), "negative token"),
+        (replace(sample(), tokens=np.ones((3, 2), np.int32)), "too many dimensions"),
+        (replace(sample(), tokens=np.ones(3)), "holds a wrong value"),
+        (replace(sample(), seed=2**63), "holds a wrong value"),
         (sample(reward=math.nan), "reward nan"),
         (sample(reward=None), "reward None"),
         (sample(finish_reason=None), "not finished"),
