@@ -35,7 +35,7 @@ from cycles import SIDES, Timer
 from results import Results, arguments
 
 BATCHES = {256: (16, 64, 256), 4096: (4, 16, 64), 32768: (2, 4, 16)}
-WRITTEN_BYTES_A_SECOND = 1.5e9  # at the most
+MOST_BYTES_A_SECOND, MOST_PACKS_A_SECOND = 1.5e9, 1500  # which bound the memory that is touched
 WORKERS, SLOW_SYNC_MS = 64, 16
 SYNCS = "fsync,fdatasync,sync_file_range,msync,syncfs"
 
@@ -43,7 +43,7 @@ SYNCS = "fsync,fdatasync,sync_file_range,msync,syncfs"
 def trial(side: str, shape: str, tokens: int, size: int, seconds: float) -> Timer:
     """`size` is of a batch or, for a crowd, the number of workers."""
     folder, timer = Path(tempfile.mkdtemp()), Timer(seconds)
-    np.ones(int(seconds * WRITTEN_BYTES_A_SECOND), np.uint8)
+    np.ones(int(seconds * min(MOST_BYTES_A_SECOND, 64 * tokens * size * MOST_PACKS_A_SECOND)), np.uint8)
     asyncio.run(getattr(SIDES[side], shape)(folder / "queue", tokens, size, timer))
     for path in folder.rglob("*"):
         if path.is_file():
