@@ -16,6 +16,7 @@ from rollbook.schemas.errors import DamagedError, InputError
 _STAGED = ".staged"
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _MAP_BYTES = 1 << 18  # reading a smaller file is quicker than mapping it, and holds no descriptor
+_BUFFER_BYTES = 1 << 16  # a small file is written with one call
 Parts = Iterable[bytes | memoryview]
 
 
@@ -70,7 +71,7 @@ class FileStore:
         self.root, self.location = root, str(root)
 
     def put(self, name: str, parts: Parts, *, private: bool = False, exclusive: bool = False) -> int:
-        with self._stage(name, private, exclusive) as (descriptor, _), open(descriptor, "wb", closefd=False) as file:
+        with self._stage(name, private, exclusive) as (descriptor, _), open(descriptor, "wb", _BUFFER_BYTES, closefd=False) as file:
             file.writelines(parts)
             return file.tell()
 
