@@ -1,6 +1,6 @@
 """Python values to and from the buffers of Arrow's columnar format.
 
-For a pack of one group, pyarrow's conversions take longer than all the syncs on its way through the queue, and for a
+For a pack of one group, pyarrow's conversions take about as long as all its syncs on a quick disk, and for a
 large one they copy the tokens twice. A list of numbers is a NumPy vector here, and a list of such lists a matrix.
 """
 
