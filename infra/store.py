@@ -71,7 +71,10 @@ class FileStore:
         self.root, self.location = root, str(root)
 
     def put(self, name: str, parts: Parts, *, private: bool = False, exclusive: bool = False) -> int:
-        with self._stage(name, private, exclusive) as (descriptor, _), open(descriptor, "wb", _BUFFER_BYTES, closefd=False) as file:
+        with (
+            self._stage(name, private, exclusive) as (descriptor, _),
+            open(descriptor, "wb", _BUFFER_BYTES, closefd=False) as file,
+        ):
             file.writelines(parts)
             return file.tell()
 
