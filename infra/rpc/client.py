@@ -8,23 +8,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
-from rollbook.infra.rpc.wire import ERRORS, MAX_BODY_BYTES, Method, methods_of
+from rollbook.infra.rpc.wire import ERRORS, MAX_BODY_BYTES, Endpoint, Method, RefusedError, methods_of
 from rollbook.schemas.errors import InputError, UnavailableError, describe
 
 # Allowed on top of the time that a call asks to `wait`. It starts short, since a host that is lost or frozen refuses
 # nothing and its successor may be up already, and it doubles for a server that is merely slow.
 _FIRST_ANSWER_SECONDS, _ANSWER_SECONDS = 3.0, 30.0
-
-
-class RefusedError(UnavailableError):
-    """A server is there, and does not take the caller's token."""
-
-
-class Endpoint(Struct, frozen=True):
-    url: str
-    token: str
 
 
 @asynccontextmanager

@@ -3,31 +3,19 @@
 import logging
 import secrets
 import socket
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from aiohttp import web
 from msgspec import msgpack
 
-from rollbook.infra.rpc.wire import ERRORS, MAX_BODY_BYTES, methods_of
+from rollbook.infra.rpc.wire import ERRORS, MAX_BODY_BYTES, Listener, Page, methods_of
 from rollbook.schemas.errors import InputError, describe
 
 _PASSED_ON = tuple(ERRORS.values())
 log = logging.getLogger(__name__)
-
-
-class Listener(NamedTuple):
-    host: str = "127.0.0.1"
-    port: int = 0  # any that is free
-
-
-class Page(NamedTuple):
-    """The answer to `GET /NAME`: a status and plain text."""
-
-    render: Callable[[], Awaitable[tuple[int, str]]]
-    public: bool = False
 
 
 @asynccontextmanager

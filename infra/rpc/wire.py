@@ -1,16 +1,37 @@
 """What a server and its callers agree on."""
 
 import inspect
-from collections.abc import AsyncGenerator, Callable
-from typing import Any, get_args, get_origin, get_type_hints
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import msgspec
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 
 from rollbook.schemas.errors import DamagedError, FencedError, InputError, UnavailableError
 
 MAX_BODY_BYTES = 64 << 20
 ERRORS = {400: InputError, 409: FencedError, 413: InputError, 422: DamagedError, 503: UnavailableError}
+
+
+class RefusedError(UnavailableError):
+    """A server is there, and does not take the caller's token."""
+
+
+class Endpoint(Struct, frozen=True):
+    url: str
+    token: str
+
+
+class Listener(NamedTuple):
+    host: str = "127.0.0.1"
+    port: int = 0  # any that is free
+
+
+class Page(NamedTuple):
+    """The answer to `GET /NAME`: a status and plain text."""
+
+    render: Callable[[], Awaitable[tuple[int, str]]]
+    public: bool = False
 
 
 class Method:
