@@ -69,6 +69,7 @@ class FileStore:
 
     def __init__(self, root: Path) -> None:
         self.root, self.location = root, str(root)
+        self._kept_folders: set[str] = set()
 
     def put(self, name: str, parts: Parts, *, private: bool = False, exclusive: bool = False) -> int:
         with (
@@ -102,7 +103,7 @@ class FileStore:
     def adopt(self, source: Store, name: str) -> None:
         """A hard link is safe to share, since a file is never written again under its name."""
         if isinstance(source, FileStore):
-            _make_folder(self._path(name).parent)
+            os.close(self._open_folder(name.rpartition("/")[0]))
             with suppress(OSError):  # it is on another file system, or belongs to someone else
                 self._path(name).hardlink_to(source._path(name))
                 sync_folder(self._path(name).parent)
@@ -149,10 +150,22 @@ class FileStore:
             os.close(folder)
 
     def _open_folder(self, name: str) -> int:
-        with suppress(FileNotFoundError):
-            return os.open(f"{self.location}/{name}", os.O_RDONLY)
+        """It is made if it is missing."""
+        if name in self._kept_folders:
+            with suppress(FileNotFoundError):
+                return os.open(f"{self.location}/{name}", os.O_RDONLY)
         _make_folder(self._path(name))
+        self._keep_folder(name)
         return os.open(self._path(name), os.O_RDONLY)
+
+    def _keep_folder(self, name: str) -> None:
+        """Sync the names that lead to a folder, once. Whoever made it may have died first, or be about to."""
+        if name not in self._kept_folders:
+            if name:
+                self._keep_folder(name.rpartition("/")[0])
+            with suppress(PermissionError):  # the folder above the run need not be readable
+                sync_folder(self._path(name).parent)
+            self._kept_folders.add(name)
 
     def _path(self, name: str) -> Path:
         return self.root / checked_name(name, self.location)
