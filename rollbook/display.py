@@ -48,8 +48,9 @@ def evaluation_line(evaluation: Evaluation) -> str:
 
 
 def status_text(status: Status) -> str:
+    place = "" if status.steps is None else f", at step {status.step} of {status.steps}"
     rows = [
-        ("Run", f"{'live' if status.live else 'not running'}, at step {status.step} of {status.steps}"),
+        ("Run", f"{'live' if status.live else 'not running'}{place}"),
         ("Stage", status.stage),
         ("Waiting for", status.waiting_for),
         ("Tasks", fates_line(status.submitted, status.fates)),

@@ -25,10 +25,7 @@ class Outbox:
 
     async def _complete(self, waiting: list[tuple[Claim, Group, str | None]]) -> None:
         refs = await asyncio.to_thread(packs.write, self._store, [group for _, group, _ in waiting])
-        results = [
-            Result(claim.number, ref, why, [samples[-1].reward for samples in group.rollouts()])
-            for (claim, group, why), ref in zip(waiting, refs, strict=True)
-        ]
+        results = [packs.result(claim, group, ref, why) for (claim, group, why), ref in zip(waiting, refs, strict=True)]
         for result, receipt in zip(results, await self._queue.complete(results), strict=True):
             if receipt is None:
                 logger.warning("task %s was finished after its lease had ended", result.group.task)
