@@ -34,6 +34,12 @@ def ensure(config: KafkaConfig, name: str, *, log: bool = False, for_ever: bool 
         raise InputError(f"the topic {name} could lose records: {'; '.join(faults)}. Alter it, or set kafka.prefix")
 
 
+def delete_all(config: KafkaConfig, prefix: str) -> None:
+    with translated(config), closing(KafkaAdminClient(**options(config))) as admin:
+        if names := [name for name in admin.list_topics() if name.startswith(prefix)]:
+            admin.delete_topics(names)
+
+
 def _create(admin: Any, name: str, replicas: int, settings: Mapping[str, str]) -> None:
     topic = {"num_partitions": 1, "replication_factor": replicas, "configs": settings}
     try:

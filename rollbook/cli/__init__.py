@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from rollbook.cli import analysis, archives, daemons, delta, inspection, prompts, score, training
+from rollbook.cli import analysis, archives, daemons, delta, drill, inspection, prompts, score, training
 from rollbook.schemas.errors import EXIT_CODE, RollbookError, describe, printable
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for commands in (training, inspection, prompts, score, archives, analysis, daemons):
+for commands in (training, inspection, prompts, score, archives, analysis, drill, daemons):
     app.add_typer(commands.app)
 app.add_typer(delta.app, name="delta")
 
