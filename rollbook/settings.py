@@ -35,7 +35,7 @@ def from_file(path: Path) -> dict[str, Any]:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
     return anchored(table, path.absolute().parent)
 
@@ -53,6 +53,13 @@ def from_assignments(assignments: Sequence[str]) -> dict[str, Any]:
 
 def anchored(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Dotted keys, with every path made absolute."""
+    try:
+        return _anchored(table, base)
+    except (OSError, RuntimeError, ValueError) as error:  # too long, in no user's home, or with a zero byte
+        raise InputError(f"a path in the config cannot be used: {error!s:.300}") from None
+
+
+def _anchored(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
     settings = {key: fspath(value) if isinstance(value, PathLike) else value for key, value in flatten(table)}
     for key in _CODE:
         if {":", "."} & set(str(settings.get(key))):

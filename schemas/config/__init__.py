@@ -88,6 +88,8 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
     for key, value in settings.items():
         if key not in KEYS:
             raise InputError(f"unknown config key {key}{_suggestion(key)}")
+        if isinstance(value, str) and re.search(r"[\ud800-\udfff]", value):
+            raise InputError(f"config key {key} is not UTF-8 text")
         if key == "reward.parts" and isinstance(value, str):
             value = rollout.parts_from_text(value)
         if isinstance(value, str | None) and isinstance(_DEFAULTS[key], tuple):

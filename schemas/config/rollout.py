@@ -72,7 +72,7 @@ class SelectionConfig(Section, frozen=True):
 def parts_from_text(text: str) -> Any:
     try:
         return tomllib.loads(f"parts = {text}")["parts"]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         raise InputError('config key reward.parts must be TOML, like [{name = "math", weight = 0.5}]') from None
 
 
