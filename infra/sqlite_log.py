@@ -59,7 +59,7 @@ class SqliteLog:
         while True:
             page = self._query("SELECT offset, record FROM log WHERE offset >= ? LIMIT ?", offset, _PAGE_RECORDS)
             for found, record in page:
-                if found != offset:
+                if found != offset or not isinstance(record, bytes):
                     raise DamagedError(f"{self._path} lacks record {offset}")
                 yield found, record
                 offset += 1

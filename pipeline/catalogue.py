@@ -62,7 +62,7 @@ def read_entry(store: Store, first: int) -> Entry:
     name = name_of(first)
     try:
         sealed = msgspec.json.decode(store.get(name), type=_Sealed)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DamagedError(f"{name} cannot be read: {error}") from None
     check_format(name, sealed.format, FORMAT)
     if xxhash.xxh3_64_hexdigest(bytes(sealed.entry)) != sealed.hash:

@@ -65,7 +65,7 @@ class RunFolder:
             return msgspec.json.decode(data, type=Manifest)
         except MissingError:
             raise InputError(f"{self.location} is not a run: it has no {MANIFEST}") from None
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise DamagedError(f"{self.location}/{MANIFEST} cannot be read: {error}") from None
 
     def write_manifest(self, manifest: Manifest) -> None:

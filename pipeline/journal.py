@@ -59,13 +59,13 @@ def read(log: Log, position: Position = START) -> Iterator[Entry]:
             sequence += 1
             parts.append(record.part)
             if record.last:
-                body, parts = _expand(b"".join(parts)), []
+                body, parts = b"".join(parts), []
         elif (record.epoch, record.sequence) > (epoch, sequence):
             raise DamagedError(f"{log.name} lacks a record before offset {offset}")
         if not parts:
             try:
-                events = _decode_events(body) if body else []
-            except msgspec.DecodeError as error:
+                events = _decode_events(body := _expand(body)) if body else []
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, zstandard.ZstdError) as error:
                 raise DamagedError(f"record {offset} of {log.name} cannot be read: {error}") from None
             entry = Entry(events, position, Position(offset + 1, epoch, sequence), len(body))
             yield entry

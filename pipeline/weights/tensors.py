@@ -73,7 +73,7 @@ def parse(data: memoryview, name: str) -> tuple[dict[str, Tensor], dict[str, str
         metadata = msgspec.json.decode(header.pop(_METADATA, b"null"), type=dict[str, str] | None)
         decode = msgspec.json.Decoder(_Entry).decode
         entries = {key: decode(entry) for key, entry in header.items()}
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DamagedError(f"{name} is not a safetensors file: {error}") from None
     body = np.frombuffer(data, np.uint8)[start:]
     tensors = {}
