@@ -42,7 +42,7 @@ async def serve(
             return web.Response(status=413, text=f"a request may hold at most {MAX_BODY_BYTES >> 20} MiB")
         try:
             arguments = msgspec.structs.asdict(methods[name].arguments.decode(await request.read()))
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, web.RequestPayloadError) as error:
             return web.Response(status=400, text=f"bad request to {name}: {describe(error)}")
         if methods[name].streams:
             return await _stream(request, handlers[name](**arguments))
