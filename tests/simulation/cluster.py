@@ -113,7 +113,8 @@ class Cluster:
                         continue
                     raise
                 self.oracle.served(follower.version, follower.weights)
-                self._engine.process, self._engine.version = process, follower.version
+                if self._current.get("engine") is process:
+                    self._engine.process, self._engine.version = process, follower.version
 
     async def _roll_out(self, process):
         reporter, queue, judge = Reporter(process.name.partition("#")[0]), self._queue(process), self._judge

@@ -82,6 +82,8 @@ class Simulator:
         for process in cluster.processes:
             process.reap()
         cluster.faults.calm()
+        if cluster.finished and checkpoints.steps(cluster.store())[-1:] != [cluster.manifest.config.train.steps]:
+            world.violate("the last step has no checkpoint")
         cluster.disk.lose_power()
         if not world.violations:
             self._judge()
@@ -97,8 +99,6 @@ class Simulator:
                 follower.advance(state.ledger.versions)
                 cluster.oracle.served(follower.version, follower.weights)
             cluster.oracle.conclude(state.fates())
-            if checkpoints.steps(store)[-1:] != [cluster.manifest.config.train.steps]:
-                world.violate("the last step has no checkpoint")
             for problem in audit(cluster.log, store, cluster.manifest).problems:
                 world.violate(f"the audit says: {problem}")
         except RollbookError as error:
