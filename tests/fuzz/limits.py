@@ -9,6 +9,7 @@ import json
 import os
 import resource
 import sys
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,17 +19,24 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
+from aiohttp import web
 
 from rollbook import settings
+from rollbook.consumers.agents.gateway import Gateway
 from rollbook.consumers.rewards import answers
+from rollbook.consumers.rewards.remote import Remote
 from rollbook.infra import rpc
-from rollbook.producers import fields
+from rollbook.infra.rpc.server import listening
+from rollbook.producers import evaluation, fields
 from rollbook.producers.files import PromptFile
 from rollbook.producers.formats import table  # noqa: F401  # so that its import is not counted
-from rollbook.producers.intake import stored
+from rollbook.producers.intake import Intake, stored
 from rollbook.schemas.config import parse_config
 from rollbook.schemas.config.prompts import PromptsConfig
+from rollbook.schemas.config.rollout import Part, RewardConfig
 from rollbook.schemas.errors import InputError
+from rollbook.schemas.manifest import Manifest, ModelFacts
+from tests.support.queues import group, sample
 
 MIB, HUGE_MIB, CAP_MIB, CPU_SECONDS = 1 << 20, 512, 320, 10
 
@@ -65,7 +73,7 @@ def large_parquet():
 
 
 def configure(**values):
-    parse_config({"model": "m"} | {key.replace("__", "."): value for key, value in values.items()})
+    return parse_config({"model": "m"} | {key.replace("__", "."): value for key, value in values.items()})
 
 
 def score(path):
@@ -82,12 +90,25 @@ class Sink:
         pass
 
 
-def post(body, **headers):
+@asynccontextmanager
+async def coordinator_door():
+    async with rpc.serve(Sink, Sink(), ["secret"], rpc.Listener(), {}) as url:
+        yield f"{url}/take", "secret"
+
+
+@asynccontextmanager
+async def gateway_door():
+    async with Gateway() as gateway:
+        with gateway.admit(None) as key:
+            yield f"{gateway.url}/v1/chat/completions", key
+
+
+def post(body, door=coordinator_door, **headers):
     async def send():
         async with (
-            rpc.serve(Sink, Sink(), ["secret"], rpc.Listener(), {}) as url,
-            aiohttp.ClientSession(headers={"Authorization": "Bearer secret", **headers}) as session,
-            session.post(f"{url}/take", data=body) as response,
+            door() as (url, token),
+            aiohttp.ClientSession(headers={"Authorization": f"Bearer {token}", **headers}) as session,
+            session.post(url, data=body) as response,
         ):
             if response.status in (400, 413):
                 raise InputError(f"{response.status} {await response.text()}")
@@ -95,11 +116,39 @@ def post(body, **headers):
     asyncio.run(send())
 
 
+def ask_remote_reward():
+    async def answer(request):
+        return web.Response(body=endless())
+
+    async def ask():
+        (application := web.Application()).router.add_post("/", answer)
+        async with listening(application, rpc.Listener()) as url, aiohttp.ClientSession() as session:
+            [outcome] = await Remote(session, url, Part("remote"), RewardConfig()).run(group(samples=[sample()]), str)
+            raise InputError(outcome.error)
+
+    asyncio.run(ask())
+
+
+def described(**values):
+    return Manifest(1, "id", configure(**values), ModelFacts("", "", 256, 4096, []), None, False)
+
+
+def take_in(prompt):
+    Intake(BYTES, described()).strictly([{"prompt": prompt}], "rows", 0)
+
+
+def load_evaluation():
+    row = zstandard.compress(b'{"prompt": "a", "notes": "%b"}\n' % (b"x" * MIB))
+    evaluation.load(BYTES, described(evaluation__sets=[str(written("held.jsonl.zst", row * HUGE_MIB))]))
+
+
 async def endless():
     while True:
         yield bytes(MIB)
 
 
+BYTES = SimpleNamespace(chat_template=None, encode=lambda text, **_: list(text.encode()))  # a tokenizer
+GZIPPED = {"Content-Encoding": "gzip"}
 ROW, CSV = b'{"prompt": "', b"prompt,label\n"
 CASES = {
     "a JSONL row": lambda: read(sparse("p.jsonl", ROW)),
@@ -120,7 +169,12 @@ CASES = {
     "ranks": partial(configure, train__ranks=10**9),
     "a request": lambda: post(sparse("body", b"").open("rb")),
     "a request with no length": lambda: post(endless()),
-    "a compressed request": lambda: post(bomb(gzip.compress, b""), **{"Content-Encoding": "gzip"}),
+    "a compressed request": lambda: post(bomb(gzip.compress, b""), **GZIPPED),
+    "a gateway request": lambda: post(endless(), gateway_door),
+    "a compressed gateway request": lambda: post(bomb(gzip.compress, b""), gateway_door, **GZIPPED),
+    "a reward service's answer": ask_remote_reward,
+    "a long prompt": lambda: take_in("x" * (15 * MIB)),
+    "an evaluation set": load_evaluation,
     "a control that reads it all": lambda: sparse("whole", b"").read_bytes(),
     "a request that claims a huge list": lambda: post(b"\x81\xa4data\xdd\xff\xff\xff\xff"),
 }

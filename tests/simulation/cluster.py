@@ -15,17 +15,22 @@ from rollbook.infra.tasks import race
 from rollbook.pipeline.coordinator import coordinate
 from rollbook.pipeline.reporter import Reporter
 from rollbook.pipeline.weights.chain import Follower
+from rollbook.producers.evaluation import supply
 from rollbook.producers.producer import hand_in
 from rollbook.schemas.errors import DamagedError, FencedError, UnavailableError
 from rollbook.schemas.records import Prompt, pack_tokens
 from tests.simulation.disk import ROOT, Disk
 from tests.simulation.faults import Faults
-from tests.simulation.models import Engine, Judge
+from tests.simulation.models import Engine, Instalments, Judge
 from tests.simulation.network import Network, RemoteQueue, SharedLog
 from tests.simulation.oracle import Oracle, prompt_of
 from tests.simulation.world import Process
 
 _ROOT = Path(ROOT)
+
+
+def _prompt(position):
+    return Prompt(pack_tokens(prompt_of(f":{position}")))
 
 
 class Cluster:
@@ -36,6 +41,7 @@ class Cluster:
         self.oracle = Oracle(world, self.disk, self.log, manifest.config)
         self._network, self._engine = Network(world, faults, self.oracle), Engine(world, faults, self.oracle)
         self._judge = Judge(world, faults, filtered=world.random.choice([0, 0, 0.2]))
+        self._work = Instalments if world.random.random() < 0.2 else None
         self.noisy = world.random.random() < 0.5
         self.processes, self._current, self._numbers = [], {}, itertools.count(1)
         self._mains = {
@@ -93,12 +99,15 @@ class Cluster:
             await race(process.stop.wait(), coordinator.watcher)
 
     async def _produce(self, process):
-        queue = self._queue(process)
+        queue, sets = self._queue(process), self.manifest.policy().evaluation.sets
+        measuring = [supply(queue, {name: [_prompt(0)] for name in sets})] if sets else []
+        await race(self._submit(process, queue), *measuring)
+
+    async def _submit(self, process, queue):
         count = (await queue.source("prompts")).count
         while not process.stop.is_set():
             if wanted := await queue.demand(wait=1.0):
-                prompts = [(Prompt(pack_tokens(prompt_of(f":{count + n}"))), "") for n in range(wanted)]
-                count = await hand_in(queue, "prompts", count, prompts)
+                count = await hand_in(queue, "prompts", count, [(_prompt(count + n), "") for n in range(wanted)])
             elif (await queue.status()).fates["dead"]:
                 await queue.retry()
 
@@ -118,7 +127,8 @@ class Cluster:
 
     async def _roll_out(self, process):
         reporter, queue, judge = Reporter(process.name.partition("#")[0]), self._queue(process), self._judge
-        await Worker(reporter, self.manifest, queue, self.store(), self._engine, judge, str, judge).run(process.stop)
+        worker = Worker(reporter, self.manifest, queue, self.store(), self._engine, judge, str, judge, self._work)
+        await worker.run(process.stop)
 
     async def _train(self, process):
         folder = SimpleNamespace(store=self.store(), model=None)

@@ -7,6 +7,8 @@ import torch
 from msgspec.structs import replace
 
 from rollbook.consumers.engines.engine import Piece
+from rollbook.consumers.rollout.drafts import Draft
+from rollbook.consumers.rollout.work import Part
 from rollbook.pipeline.weights.tensors import Tensor
 from rollbook.schemas.errors import UnavailableError
 from rollbook.schemas.records import Metrics
@@ -48,6 +50,34 @@ class Engine:
                 if reason:
                     del left[index]
             yield pieces
+
+
+class Instalments:
+    """Implements `Work` as episodes do: each sample that is finished is saved as one more part."""
+
+    def __init__(self, assignment):
+        self._assignment, self._parts = assignment, len(assignment.saved)
+        self._samples = [sample for part in assignment.saved for sample in part.samples]
+        self._saved = len(self._samples)
+
+    async def finish(self):
+        it, prompt = self._assignment, self._assignment.lease.prompt.tokens
+        while len(self._samples) < it.sampling.samples:
+            draft = Draft(len(self._samples), 0, it.sampling.max_new_tokens, len(prompt))
+            await it.generator.finish(it.lease, prompt, [draft], it.alive)
+            self._samples.append(draft.sample())
+            it.save()
+        return it.group(_numbered(self._samples))
+
+    def take_unsaved(self):
+        if not (unsaved := self._samples[self._saved :]):
+            return None
+        self._parts, self._saved = self._parts + 1, len(self._samples)
+        return Part(self._parts - 1, self._assignment.group(_numbered(unsaved)))
+
+
+def _numbered(samples):
+    return [replace(sample, index=index) for index, sample in enumerate(samples)]
 
 
 class Judge:

@@ -143,11 +143,13 @@ class _History:
                 for claim in claims:
                     self._move(claim.task, "pending", "leased")
                     self._leases[claim.task] = claim.number
-                    self.resumed[claim.task] = time, self._saved.get(claim.task, 0)
+                    self.resumed[claim.task] = time, sum(self._saved.get(claim.task, ()))
                     facts.append(("leased", claim, worker))
             case e.Saved(result):
                 self._move(result.group.task, "leased", "leased", result.lease)
-                self._saved[result.group.task] = result.group.tokens
+                parts = self._saved.setdefault(result.group.task, [])
+                self._require(sum(parts[result.part :]) < result.group.tokens, f"{result.group.task} lost saved tokens")
+                parts[result.part :] = [result.group.tokens]
             case e.Released(claim) | e.Died(claim):
                 self._move(claim.task, "leased", "dead" if isinstance(event, e.Died) else "pending", claim.number)
             case e.Retried(tasks):
@@ -158,6 +160,9 @@ class _History:
                 self._move(result.group.task, "leased", "filtered" if result.filtered else "ready", result.lease)
                 self._groups[result.group.task] = result.group
                 facts.append(("accepted", result.group, result.lease, sequence))
+            case e.Withdrawn(tasks):
+                for task in tasks:
+                    self._move(task, "pending", "filtered")
             case e.Dropped(task):
                 self._move(task, "ready", "stale")
             case e.Batched(step, groups):

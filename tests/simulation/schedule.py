@@ -60,6 +60,7 @@ def _settings(random):
         "train.drop_stale": bool(staleness) and random.random() < 0.3,
         "train.checkpoint_every": random.randint(1, 3),
         "train.keep_checkpoints": random.randint(1, 2),
+        **({"evaluation.sets": ["held.jsonl"], "evaluation.every": 1} if random.random() < 0.1 else {}),
         "weights.anchor_every": random.choice([1, 2, 50]),
         "weights.keep": random.choice([1, 200]),
         "queue.max_attempts": random.choice([1, 2, 5]),
