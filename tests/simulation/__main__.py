@@ -28,6 +28,7 @@ def campaign(first, count, processes):
     chunks = [range(start, min(start + _CHUNK, first + count)) for start in range(first, first + count, _CHUNK)]
     run_some([0])  # so that the compiled kernels are loaded once
     gc.freeze()
+    gc.set_threshold(100_000)
     with multiprocessing.get_context("fork").Pool(processes) as pool:
         for more_fired, more_struck, failures, more_seconds in pool.imap(run_some, chunks):
             fired, struck, seconds = fired + more_fired, struck + more_struck, seconds + more_seconds

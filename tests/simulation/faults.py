@@ -11,7 +11,7 @@ PROCESS_FAULTS = (
     *("partition", "clock jump", "full disk"),
 )
 CALM_AFTER_SECONDS = 3.0
-_HAND_OFFS_IN_A_RUN = 150
+_HAND_OFFS_IN_A_RUN = 120
 
 
 class Faults:

@@ -55,10 +55,14 @@ class _Call:
 class Network:
     def __init__(self, world, faults, oracle):
         self._world, self._faults, self._oracle = world, faults, oracle
-        self._coordinators, self.newest = {}, None
+        self._coordinators = {}
 
     def serve(self, process, coordinator):
-        self._coordinators[process], self.newest = coordinator, process
+        self._coordinators[process] = coordinator
+
+    def locate(self):
+        """The last to post its address, which may be one that was replaced. Those that live post theirs again."""
+        return next((process for process in reversed(self._coordinators) if not process.dead), None)
 
     def send(self, call):
         self._carry("request", call, call.server, self._receive, call)
@@ -128,7 +132,7 @@ class RemoteQueue:
 
     async def _attempt(self, name, arguments):
         self._process.world.check_alive()
-        self._server = self._server or self._network.newest
+        self._server = self._server or self._network.locate()
         if not self._server or self._server.dead:
             raise UnavailableError("the coordinator is not running")
         call, seconds = _Call(name, arguments, self._process, self._server), arguments.get("wait", 0) + _ANSWER_SECONDS

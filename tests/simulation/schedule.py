@@ -54,7 +54,7 @@ def _settings(random):
         "rollout.retries": random.randint(0, 1),
         "rollout.save_seconds": random.choice([0.05, 0.2]),
         "rollout.timeout_seconds": 0.4,
-        "train.steps": random.choice([2, 2, 3]),
+        "train.steps": random.choice([1, 2, 2, 3]),
         "train.groups": random.choice([1, 1, 2]),
         "train.max_staleness": staleness,
         "train.drop_stale": bool(staleness) and random.random() < 0.3,
