@@ -87,7 +87,7 @@ def lease(state: State, worker: str, request: str, limit: int) -> list[e.Event]:
         for task in sorted(state.returned[since].values(), key=lambda task: not task.partial)
     )
     fresh = (task for priority in sorted(state.fresh, reverse=True) for task in state.fresh[priority].values())
-    tasks = islice(chain(measured, begun, islice(fresh, admissible(state))), max(0, limit))
+    tasks = islice(chain(measured, begun, islice(fresh, admissible(state))), min(max(0, limit), _UNLIMITED))
     claims = [Claim(task.id, number) for number, task in enumerate(tasks, state.ledger.leases + 1)]
     return [e.Leased(worker, request, claims)] if claims else []
 

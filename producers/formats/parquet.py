@@ -21,7 +21,7 @@ _FAILURES = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, V
 def parts(path: Path, name: str) -> list[Part]:
     try:
         metadata, schema = pq.read_metadata(path), pq.read_schema(path)
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"it cannot be read as Parquet: {describe(error)}") from None
     typed = {field.name: field.type for field in schema if "arrow.json" in str(field.type)}
     limit, found = _BLOCKS_IN_ONE * rows.BLOCK_BYTES, list[Part]()

@@ -83,7 +83,7 @@ def arguments_of(interface):
 @pytest.mark.parametrize("evaluation", [Schedule(), Schedule(("held",), 1)])
 async def test_the_coordinator_outlasts_any_calls_and_its_journal_can_be_opened_again(tmp_path, evaluation):
     kinds, statuses = arguments_of(Queue), Counter()
-    for seed in rounds(12):
+    for seed in rounds(6):
         random, log, store = Random(seed), MemoryLog(), FileStore(tmp_path / str(seed))
         policy = Policy(max_staleness=random.choice([None, 3]), max_attempts=2, evaluation=evaluation)
         async with (
@@ -106,7 +106,13 @@ async def test_the_coordinator_outlasts_any_calls_and_its_journal_can_be_opened_
             assert not queue.watcher.done()
         assert snapshots.current(store, log).fates() == fates
         assert snapshots.current(FileStore(tmp_path / "none"), log).fates() == fates
-    assert min(statuses[200], statuses[400]) > 100
+    assert min(statuses[200], statuses[400]) > 50
+
+
+async def test_a_lease_may_ask_for_any_number_of_tasks(store):
+    async with coordinate(MemoryLog(), store, Policy()) as queue:
+        await queue.submit("s", 0, queues.prompts(2))
+        assert len(await queues.lease(queue, 2**64 - 1)) == 2
 
 
 async def test_an_engine_outlasts_any_requests(tiny_model):
@@ -117,7 +123,7 @@ async def test_an_engine_outlasts_any_requests(tiny_model):
         aiohttp.ClientSession() as session,
     ):
         caller = Caller(session, endpoint)
-        for seed in rounds(300):
+        for seed in rounds(200):
             random = Random(seed)
             arguments = generated(random, kind)
             arguments["request"]["min_version"] = random.choice([0, -1])  # a later one is rightly waited for

@@ -119,6 +119,12 @@ def test_any_prompt_file(tmp_path, name):
     fuzz(300, lambda random: damaged(random, FILES[name]) if random.random() < 0.97 else FILES[name], parse)
 
 
+def test_a_parquet_column_whose_name_is_not_utf_8_is_refused(tmp_path):
+    (tmp_path / "p.parquet").write_bytes(FILES["p.parquet"].replace(b"answer", b"answe\xe1"))
+    with pytest.raises(RollbookError, match="cannot be read as Parquet"):
+        PromptFile(tmp_path / "p.parquet")
+
+
 def test_any_row():
     def make(random):
         return json.loads(json.dumps(altered(random, altered(random, random.choice([CHAT, CHAT, ROWS[0]])))))

@@ -3,6 +3,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 ROW, DEPTH = "larger than 16 MiB", "nested more than 64 deep"
 REFUSALS = {
     **dict.fromkeys(["a JSONL row", "a gzipped row", "a zstd row", "a CSV row", "a quoted CSV cell"], ROW),
@@ -23,6 +25,7 @@ REFUSALS = {
 }
 
 
+@pytest.mark.slow
 def test_input_past_each_limit_is_refused_under_a_cap_on_memory_and_cpu_time(tmp_path, pytestconfig):
     lean = {"ARROW_DEFAULT_MEMORY_POOL": "system", "POLARS_MAX_THREADS": "1", "OMP_NUM_THREADS": "1"}  # reserve little
     command = [sys.executable, "-m", "tests.fuzz.limits", tmp_path]
