@@ -94,7 +94,8 @@ class Cluster:
         return RemoteQueue(self._network, process, self.faults, self.oracle)
 
     async def _coordinate(self, process):
-        async with coordinate(self.log, self.store(), self.manifest.policy(), process.loop.time) as coordinator:
+        policy, blocking = self.manifest.policy(), self.world.random.choice([0, 0, 0, 0.003])
+        async with coordinate(self.log, self.store(), policy, process.loop.time, block_seconds=blocking) as coordinator:
             self._network.serve(process, coordinator)
             await race(process.stop.wait(), coordinator.watcher)
 
