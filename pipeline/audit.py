@@ -18,7 +18,7 @@ from rollbook.schemas import tables
 from rollbook.schemas.errors import DamagedError, RollbookError
 from rollbook.schemas.manifest import Manifest
 from rollbook.schemas.records import Fate, Version
-from rollbook.schemas.samples import Group, decode, from_arrow
+from rollbook.schemas.samples import Group, from_arrow
 
 
 class Audit(Struct, frozen=True):
@@ -102,7 +102,7 @@ def _check_packs(store: Store, accepted: list[Account], check: _GroupCheck) -> I
     missing: list[tuple[int, str]] = []
     for (name, hash), members in by_pack.items():
         try:
-            groups = dict(enumerate(decode(packs.load(store, name, hash))))
+            groups = dict(enumerate(from_arrow(packs.load(store, name, hash))))
         except MissingError as error:
             missing.append((members[-1].sequence or 0, str(error)))
         except RollbookError as error:

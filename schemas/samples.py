@@ -1,20 +1,18 @@
 """Groups of samples, and their form in Arrow: a row for each group, so that its prompt is stored once."""
 
 import math
-import struct
-from collections.abc import Sequence
-from itertools import groupby
-from operator import attrgetter
-from typing import cast
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby, pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from msgspec import Struct
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
-from rollbook.schemas import columns
 from rollbook.schemas.errors import InputError
-from rollbook.schemas.ipc import Envelope
 from rollbook.schemas.records import FinishReason
 
 FORMAT = "1"
@@ -117,60 +115,54 @@ SCHEMA = pa.schema(
     ],
     metadata={FORMAT_KEY: FORMAT},
 )
-_KINDS = {_SAMPLE: Sample, _VERSION_SPAN: VersionSpan, _MASK_SPAN: MaskSpan}  # with fields in the same order
-_COLUMNS = {"task" if it.name == "task_id" else it.name: columns.column_of(it.type, _KINDS) for it in SCHEMA}
-_TOKENS, _LOGPROBS = (
-    cast(columns.Vectors, _COLUMNS["samples"].children[0].children[_SAMPLE.get_field_index(name)]).items
-    for name in ("tokens", "logprobs")
-)
-ENVELOPE = Envelope(SCHEMA, *columns.place(list(_COLUMNS.values())))
+_ROW = pa.struct(SCHEMA)
+_VERSIONS, _MASK, _EXPERTS = map(_SAMPLE.get_field_index, ("version_spans", "mask_spans", "routed_experts"))
 
 
-def encode(groups: Sequence[Group], *, finished: bool) -> memoryview:
-    """Check the groups and lay them out in columns, as an Arrow IPC message."""
+def to_arrow(groups: Sequence[Group], *, finished: bool) -> pa.RecordBatch:
+    """Check the groups and lay them out in columns."""
     for group in groups:
         if fault := _fault(group, finished):
             raise InputError(f"task {group.task} cannot be stored: {fault}")
-    message, body = _message(groups)
-    if not _sound(_TOKENS.view(body), _LOGPROBS.view(body)):
-        task = next(g.task for g in decode(message) for s in g.samples if not _sound(s.tokens, s.logprobs))
+    try:
+        rows = lay_out(groups)
+    except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
+        raise InputError(f"a group cannot be stored, as it holds a wrong value: {error}") from None
+    stored = rows.column("samples").values
+    if not _sound(stored.field("tokens").values.to_numpy(), stored.field("logprobs").values.to_numpy()):
+        task = next(g.task for g in groups for s in g.samples if not _sound(s.tokens, np.float32(s.logprobs)))
         raise InputError(f"task {task} cannot be stored: it has a negative token id or a logprob that is not finite")
-    return message
-
-
-def decode(message: memoryview, start: int = 0, stop: int | None = None) -> list[Group]:
-    """Those of these rows that the message has. Their arrays are read-only views of it."""
-    body = ENVELOPE.body(message.toreadonly())
-    rows = range(body.nodes[0])[start:stop]
-    return [*map(Group, *[_COLUMNS[name].read(body, rows.start, rows.stop) for name in Group.__struct_fields__])]
+    return rows
 
 
 def lay_out(groups: Sequence[Group]) -> pa.RecordBatch:
-    """With no checks: imported samples may lack logprobs, which are then NaN."""
-    return ENVELOPE.batch(_message(groups)[0])
+    """With no checks: imported samples may lack logprobs, which are then NaN.
+
+    One conversion of all the rows takes a third of the time of one for each column.
+    """
+    rows = [(g.task, g.prompt_tokens, *astuple(g)[3:], [*map(_row, g.samples)]) for g in groups]
+    return pa.RecordBatch.from_struct_array(pa.array(rows, _ROW)).replace_schema_metadata({FORMAT_KEY: FORMAT})
+
+
+def _row(sample: Sample) -> tuple[Any, ...]:
+    """A sample's fields stand in the order of its columns."""
+    row = [*astuple(sample)]
+    row[_VERSIONS], row[_MASK] = [*map(astuple, sample.versions)], [*map(astuple, sample.mask)]
+    if sample.experts is not None:
+        row[_EXPERTS] = [*sample.experts]
+    return tuple(row)
 
 
 def from_arrow(batch: pa.RecordBatch) -> list[Group]:
-    return decode(ENVELOPE.from_batch(batch))
+    """The groups of a batch. Their arrays are read-only views of it."""
+    tasks, prompt_tokens, *rest, nested = batch.columns
+    columns = [read(column) for read, column in zip(_READERS, nested.flatten().flatten(), strict=True)]
+    samples = _split(nested, list(map(Sample, *columns)))
+    return list(map(Group, _plain(tasks), _vectors(prompt_tokens), samples, *map(_plain, rest)))
 
 
-def _message(groups: Sequence[Group]) -> tuple[memoryview, columns.Body]:
-    draft = columns.Draft()
-    for name, column in _COLUMNS.items():
-        try:
-            column.write([*map(attrgetter(name), groups)], draft)
-        except (TypeError, ValueError, OverflowError, struct.error) as error:
-            raise InputError(f"a group cannot be stored, as its `{name}` holds a wrong value: {error}") from None
-    message = ENVELOPE.message(draft, len(groups))
-    return message, columns.Body(draft.nodes, draft.buffers, message[len(message) - draft.size :])
-
-
-def _sound(tokens: NDArray[np.int32], logprobs: NDArray[np.float32]) -> bool:
-    """A NaN counts as the least of all."""
-    return not len(tokens) or (
-        tokens.item(tokens.argmin()) >= 0
-        and math.isfinite(logprobs.item(logprobs.argmin()) + logprobs.item(logprobs.argmax()))
-    )
+def _sound(tokens: NDArray[np.int32], logprobs: Any) -> bool:
+    return bool(tokens.min(initial=0) >= 0 and np.isfinite(logprobs).all())
 
 
 def _fault(group: Group, finished: bool) -> str | None:
@@ -203,3 +195,39 @@ def _covers(spans: Sequence[VersionSpan | MaskSpan], length: int) -> bool:
             return False
         length -= span.length
     return length == 0
+
+
+def _plain(column: pa.Array) -> list[Any]:
+    return [None] * len(column) if column.null_count == len(column) else column.to_pylist()
+
+
+def _vectors(lists: pa.Array) -> list[Any]:
+    if lists.null_count == len(lists):
+        return [None] * len(lists)
+    if lists.null_count:
+        return [it.values.to_numpy() if it.is_valid else None for it in lists]
+    return _split(lists, lists.flatten().to_numpy())
+
+
+def _matrices(lists: pa.Array) -> list[Any]:
+    if lists.null_count == len(lists):
+        return [None] * len(lists)
+    return [it.values.flatten().to_numpy().reshape(len(it), -1) if it.is_valid else None for it in lists]
+
+
+def _spans(kind: type, lists: pa.Array) -> list[Any]:
+    return _split(lists, list(map(kind, *(field.to_pylist() for field in lists.flatten().flatten()))))
+
+
+def _split(lists: pa.Array, values: Any) -> list[Any]:
+    first = (offsets := lists.offsets.to_pylist())[0]
+    return [values[start - first : end - first] for start, end in pairwise(offsets)]
+
+
+_NESTED: dict[str, Callable[[pa.Array], list[Any]]] = {
+    **dict.fromkeys(["tokens", "logprobs", "own_prompt"], _vectors),
+    "version_spans": partial(_spans, VersionSpan),
+    "mask_spans": partial(_spans, MaskSpan),
+    "routed_experts": _matrices,
+}
+_READERS = [_NESTED.get(field.name, _plain) for field in _SAMPLE]

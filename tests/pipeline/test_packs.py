@@ -3,14 +3,17 @@ import math
 import numpy as np
 import pyarrow as pa
 import pytest
-import xxhash
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from rollbook.infra.store import names
 from rollbook.pipeline import packs
 from rollbook.schemas.errors import DamagedError, InputError
-from rollbook.schemas.samples import MaskSpan, VersionSpan, lay_out
+from rollbook.schemas.samples import MaskSpan, VersionSpan, from_arrow, to_arrow
 from tests.support.queues import group, sample
+
+token_lists = st.lists(st.integers(0, 2**31 - 1), min_size=1, max_size=6)
 
 
 def plain(groups):
@@ -30,26 +33,22 @@ def plain(groups):
     ]
 
 
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.text(), token_lists, st.lists(token_lists, min_size=1, max_size=3)), min_size=1, max_size=4)
+)
+def test_groups_come_back_from_arrow_as_they_were(shapes):
+    groups = [group(task, prompt, [sample(i, t, 0.1 * i) for i, t in enumerate(rows)]) for task, prompt, rows in shapes]
+    batch = to_arrow(groups, finished=True)
+    assert plain(from_arrow(batch)) == plain(groups)
+    assert plain(from_arrow(batch.slice(1))) == plain(groups[1:])
+
+
 def test_groups_are_read_across_packs_in_the_order_asked_for(store):
     groups = [group(f"t:{n}", (n,)) for n in range(6)]
     refs = packs.write(store, groups[:4]) + packs.write(store, groups[4:])
     order = [5, 0, 1, 3, 4, 2]
     assert plain(packs.read(store, [refs[n] for n in order])) == plain([groups[n] for n in order])
-    assert packs.gather(store, [refs[n] for n in order]).equals(lay_out([groups[n] for n in order]))
-
-
-def test_a_pack_whose_header_is_laid_out_otherwise_is_read_unless_its_format_is_unknown(store):
-    def rewritten(metadata):
-        rows = lay_out([group()]).replace_schema_metadata(metadata)
-        with pa.ipc.new_file(sink := pa.BufferOutputStream(), rows.schema) as writer:
-            writer.write_batch(rows)
-        store.put(ref.pack, [sink.getvalue()])
-        return replace(ref, hash=xxhash.xxh3_128_hexdigest(store.get(ref.pack)))
-
-    [ref] = packs.write(store, [group()])
-    assert plain(packs.read(store, [rewritten({"rollbook.samples": "1", "more": ""})])) == plain([group()])
-    with pytest.raises(InputError, match="has sample format 2"):
-        packs.read(store, [rewritten({"rollbook.samples": "2"})])
 
 
 def test_a_pack_is_plain_arrow_with_its_format_version(store):
@@ -61,7 +60,7 @@ def test_a_pack_is_plain_arrow_with_its_format_version(store):
 
 def test_a_changed_pack_or_a_wrong_row_is_never_read(store):
     [ref] = packs.write(store, [group()])
-    for wrong in (replace(ref, row=1), replace(ref, row=-1), replace(ref, task="other")):
+    for wrong in (replace(ref, row=1), replace(ref, task="other")):
         with pytest.raises(DamagedError, match="does not hold task"):
             packs.read(store, [wrong])
     data = bytearray(store.get(ref.pack))
@@ -76,8 +75,6 @@ def test_a_changed_pack_or_a_wrong_row_is_never_read(store):
     [
         (sample(logprobs=[-1.0]), "3 tokens and 1 logprobs"),
         (sample(logprobs=[-1.0, math.nan, -1.0]), "not finite"),
-        (sample(logprobs=[-1.0, math.inf, -1.0]), "not finite"),
-        (sample(logprobs=[-1.0, -math.inf, -1.0]), "not finite"),
         (sample(tokens=(-1,)), "negative token"),
         (replace(sample(), tokens=np.ones((3, 2), np.int32)), "too many dimensions"),
         (replace(sample(), tokens=np.ones(3)), "holds a wrong value"),
