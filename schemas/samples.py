@@ -172,6 +172,8 @@ def _fault(group: Group, finished: bool) -> str | None:
         length = len(sample.tokens)
         if sample.index != index:
             return f"sample {sample.index} stands at place {index}"
+        if length and np.asarray(sample.tokens).dtype.kind not in "iu":  # pyarrow would round them
+            return f"the token ids of sample {index} are not whole numbers"
         if len(sample.logprobs) != length:
             return f"sample {index} has {length} tokens and {len(sample.logprobs)} logprobs"
         if not _covers(sample.versions, length) or not _covers(sample.mask, length):
