@@ -55,7 +55,7 @@ def plan(folder: RunFolder, config: Config) -> Iterator[Plan]:
         check_training(config, folder.model)
         check_agent(manifest, folder.model)
         if config.evaluation.sets:
-            evaluation.load(source.load_tokenizer(folder.model), manifest)
+            evaluation.load(source.run_tokenizer(folder.model), manifest)
         yield Plan(manifest, None, [])
         return
     if not folder.is_vacant():
@@ -70,7 +70,7 @@ def plan(folder: RunFolder, config: Config) -> Iterator[Plan]:
             topics.ensure(manifest, create=False)
         check_training(config, Path(scratch))
         check_agent(manifest, Path(scratch))
-        intake = Intake(tokenizer := source.load_tokenizer(Path(scratch)), manifest)
+        intake = Intake(tokenizer := source.run_tokenizer(Path(scratch)), manifest)
         evaluation.load(tokenizer, manifest)
         first = [prompt for one in prompts for prompt in intake.try_out(one.in_order(), one.name)]
         if refused := [prompt.refused for prompt in first if prompt.refused]:
@@ -167,6 +167,6 @@ def check_agent(manifest: Manifest, model: Path) -> None:
     if manifest.config.agent.drivers():
         from rollbook.consumers.agents.assembly import episodes  # it imports transformers
 
-        made = episodes(manifest, source.load_tokenizer(model))
+        made = episodes(manifest, source.run_tokenizer(model))
         with start_blocking_portal() as portal, portal.wrap_async_context_manager(made):
             pass

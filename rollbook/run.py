@@ -254,10 +254,10 @@ class Run(Archive):
         return self.status()
 
     def _load_intake(self) -> "Intake":
-        from rollbook.consumers.models.source import load_tokenizer
+        from rollbook.consumers.models.source import run_tokenizer
         from rollbook.producers.intake import Intake
 
         if not self.folder.manifest().trains:
             raise InputError("a plain queue has no tokenizer; submit token ids through `queue()`")
-        self._intake = self._intake or Intake(load_tokenizer(self.folder.model), self.folder.manifest())
+        self._intake = self._intake or Intake(run_tokenizer(self.folder.model), self.folder.manifest())
         return self._intake

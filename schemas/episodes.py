@@ -1,12 +1,15 @@
 """What is stored of an episode besides its tokens and messages."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from rollbook.schemas.samples import Group, Sample
+if TYPE_CHECKING:  # the processes that run rewards need neither NumPy nor Arrow
+    from rollbook.schemas.samples import Group, Sample
 
 Status = Literal["done", "failed", "timeout", "limit"]
 

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 _SUFFIXES = (".json", ".safetensors", ".txt", ".jinja", ".model")
 
 
+class _Saved(msgspec.Struct):
+    tokenizer_class: str
+
+
 def locate(name: str, key: str = "model") -> Path:
     """The model's folder. A name on the Hugging Face hub is downloaded, unless it is in the cache."""
     if Path(name).is_absolute():
@@ -55,6 +59,18 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return tokenizer
+
+
+def run_tokenizer(folder: Path) -> "PreTrainedTokenizerBase":
+    """The one that `adopt` saved. Its class is known by then, and choosing it again would import torch."""
+    import transformers
+
+    saved = folder / "tokenizer_config.json"
+    if not saved.is_file():  # Mistral's own format has none
+        return load_tokenizer(folder)
+    kind = getattr(transformers, msgspec.json.decode(saved.read_bytes(), type=_Saved).tokenizer_class)
+    tokenizer: PreTrainedTokenizerBase = kind.from_pretrained(folder, trust_remote_code=False)
     return tokenizer
 
 

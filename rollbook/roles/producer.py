@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any
 
-from rollbook.consumers.models.source import load_tokenizer
+from rollbook.consumers.models.source import run_tokenizer
 from rollbook.daemon import Daemon
 from rollbook.infra.tasks import race
 from rollbook.producers import evaluation, following, producer, sources
@@ -20,7 +20,7 @@ def run(daemon: Daemon) -> None:
         raise InputError("config key prompts.path is not set, so there is nothing to produce")
     if path and not config.prompts.follow and sources.fingerprint(config.prompts) != manifest.prompts_hash:
         raise InputError(f"config key prompts.path: {path} has changed since the run began")
-    tokenizer = load_tokenizer(folder.model)
+    tokenizer = run_tokenizer(folder.model)
     intake, sets = Intake(tokenizer, manifest), evaluation.load(tokenizer, manifest)
 
     async def work(stop: asyncio.Event) -> None:

@@ -3,33 +3,32 @@
 import asyncio
 import gc
 import resource
-from contextlib import nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 
 from rollbook import connections
-from rollbook.consumers.agents.assembly import episodes
-from rollbook.consumers.models.source import load_tokenizer
+from rollbook.consumers.models.source import run_tokenizer
 from rollbook.consumers.rewards.pool import reward_pool
 from rollbook.consumers.rewards.selection import selector
+from rollbook.consumers.rollout.work import Assignment, Work
 from rollbook.consumers.rollout.worker import Worker
 from rollbook.daemon import Daemon
 from rollbook.infra.tasks import race
+from rollbook.pipeline import texts
 
 _ENGINE_START_SECONDS = 60.0
 
 
 def run(daemon: Daemon) -> None:
     folder, config = daemon.folder, daemon.config
-    tokenizer = load_tokenizer(folder.model)
-
-    def decode(tokens: list[int]) -> str:
-        return str(tokenizer.decode(tokens, skip_special_tokens=True))
+    decode, episodes = _decode(daemon), _episodes(daemon)
 
     async def work(stop: asyncio.Event) -> None:
         async with (
             daemon.joined(stop.is_set) as (queue, reporter),
             reward_pool(config.reward, sandbox=config.sandbox, hidden=[folder.path]) as scorer,
             selector(config.selection, config.reward) as chooser,
-            episodes(daemon.manifest, tokenizer, [folder.path]) if config.agent.drivers() else nullcontext() as agents,
+            episodes as agents,
         ):
             engines = connections.engines(folder, queue)
 
@@ -46,6 +45,21 @@ def run(daemon: Daemon) -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError):  # macOS has a lower limit than it says
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # an episode holds several files and sockets
-    gc.freeze()  # or each full collection walks transformers' objects, and holds up every turn
+    gc.freeze()  # or each full collection walks the libraries' objects, and holds up every turn
     with folder.claim(daemon.name):
         daemon.run(work)
+
+
+def _decode(daemon: Daemon) -> Callable[[list[int]], str]:
+    if decoder := texts.decoder(daemon.folder.store):
+        return decoder.text
+    tokenizer = run_tokenizer(daemon.folder.model)  # one of the few with no tokenizer.json
+    return lambda tokens: str(tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+def _episodes(daemon: Daemon) -> AbstractAsyncContextManager[Callable[[Assignment], Work] | None]:
+    if not daemon.config.agent.drivers():
+        return nullcontext()
+    from rollbook.consumers.agents.assembly import episodes  # it imports transformers
+
+    return episodes(daemon.manifest, run_tokenizer(daemon.folder.model), [daemon.folder.path])
