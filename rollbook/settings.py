@@ -82,9 +82,13 @@ def _anchored(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
     return settings
 
 
+def _items(listed: str) -> list[str]:
+    return [item.strip("\"'") for item in _ITEM.findall(listed.removeprefix("[").removesuffix("]"))]
+
+
 def _shown_paths(value: Any, base: Path) -> Any:
     if isinstance(value, str):
-        value = [item.strip("\"'") for item in _ITEM.findall(value.removeprefix("[").removesuffix("]"))]
+        value = _items(value)
     if not isinstance(value, list | tuple):
         return value
     return [str(base / Path(it).expanduser()) if isinstance(it, str | PathLike) else it for it in value]
@@ -93,7 +97,7 @@ def _shown_paths(value: Any, base: Path) -> Any:
 def _prompt_paths(value: Any, base: Path) -> Any:
     """One path or a list, which a command line gives as `[a, b]`."""
     if isinstance(value, str) and _LIST.fullmatch(value):
-        value = [item.strip("\"'") for item in _ITEM.findall(value[1:-1])]
+        value = _items(value)
     if isinstance(value, list | tuple):
         return [_prompt_path(item, base) for item in value]
     return _prompt_path(value, base)

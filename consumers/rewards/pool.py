@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from rollbook.consumers.rewards.graders import Graders, graders
 from rollbook.consumers.rewards.messages import UNIT_TESTS, Function, Outcome
 from rollbook.consumers.rewards.waiting import Watch, together
-from rollbook.schemas.config import checked_url
 from rollbook.schemas.config.rollout import NO_REWARD, Part, RewardConfig
 from rollbook.schemas.config.sandbox import SandboxConfig
+from rollbook.schemas.config.values import checked_url
 from rollbook.schemas.episodes import like, summary_of
 from rollbook.schemas.errors import InputError
 from rollbook.schemas.samples import Group, Sample

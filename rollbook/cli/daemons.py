@@ -61,7 +61,7 @@ def engine(
     port: Port = 0,
 ) -> None:
     """Run one engine alone. It can join and leave a live run."""
-    from rollbook.schemas.config import checked_url
+    from rollbook.schemas.config.values import checked_url
 
     gpus = gpu or []
     with _daemon(run, _named("engine", name), host, port) as daemon:

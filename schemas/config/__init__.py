@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from rollbook.schemas.config import agent, evaluation, operations, prompts, rollout, train
+from rollbook.schemas.config import agent, engines, evaluation, operations, prompts, rollout, train
 from rollbook.schemas.config.agent import AgentConfig
 from rollbook.schemas.config.engines import EngineConfig, SglangConfig
 from rollbook.schemas.config.evaluation import EvaluationConfig
@@ -108,46 +108,10 @@ def parse_config(settings: Mapping[str, Any]) -> Config:
     rollout.check(config.rollout, config.reward, config.selection)
     agent.check(config.agent, config.reward)
     evaluation.check(config.evaluation)
-    _check_engines(config)
-    _check_cluster(config)
-    for key, name in config.train.teachers().items():
-        if "://" in name:
-            checked_url(name, f"a URL in config key {key}")
+    engines.check(config.engine, config.sglang, config.own_engines())
+    operations.check(config.kafka, config.ray, config.engine)
+    train.check(config.train)
     return config
-
-
-def _check_cluster(config: Config) -> None:
-    kafka, ray = config.kafka, config.ray
-    if not all(re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?", broker) for broker in kafka.brokers):
-        raise InputError("each of config key kafka.brokers must be like HOST:PORT, with no scheme and no password")
-    if bool(kafka.sasl) != bool(kafka.username):
-        raise InputError("config keys kafka.sasl and kafka.username go together")
-    if (kafka.ca_file or kafka.cert_file or kafka.sasl == "PLAIN") and not kafka.tls:
-        raise InputError("config key kafka.tls must be true with a certificate, or with SASL's PLAIN password")
-    if ray.address and not re.fullmatch(r"[\w.:\[\]-]+", ray.address):
-        raise InputError("config key ray.address must be local, auto or HOST:PORT")
-    if ray.address and config.engine.gpus:
-        raise InputError("config key engine.gpus cannot be used with Ray, which chooses GPUs; set ray.engine_gpus")
-    if any(gpus and gpus > 1 and gpus % 1 for gpus in (ray.engine_gpus, ray.trainer_gpus)):
-        raise InputError("config keys ray.engine_gpus and ray.trainer_gpus must be whole numbers, or less than 1")
-
-
-def _check_engines(config: Config) -> None:
-    engine, count = config.engine, config.own_engines()
-    if engine.kind != "sglang" and (config.sglang.urls or config.sglang.python):
-        raise InputError('config key engine.kind must be "sglang" when sglang.urls or sglang.python is set')
-    if engine.gpus and (not count or len(engine.gpus) % count):
-        raise InputError(f"config key engine.gpus: {len(engine.gpus)} cannot be shared by {count} engines")
-    if engine.kind == "local" and len(engine.gpus) > count:
-        raise InputError("config key engine.gpus: a local engine uses one GPU, so raise engine.count")
-    if len(set(map(checked_url, config.sglang.urls))) < len(config.sglang.urls):
-        raise InputError("config key sglang.urls names a server twice")
-
-
-def checked_url(url: str, source: str = "each of config key sglang.urls") -> str:
-    if not re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", url):
-        raise InputError(f"{source} must be like http://HOST:PORT, with no password and no query")
-    return url.rstrip("/")
 
 
 def _suggestion(key: str) -> str:

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from rollbook.schemas.config.values import Count, Natural, Precision, Seconds, Section
+from rollbook.schemas.config.values import Count, Natural, Precision, Seconds, Section, checked_url
+from rollbook.schemas.errors import InputError
 
 
 class EngineConfig(Section, frozen=True):
@@ -26,3 +27,14 @@ class SglangConfig(Section, frozen=True):
     mirrors: str | None = None
     load_seconds: Seconds = 1800.0
     hang_seconds: Seconds = 120.0
+
+
+def check(engine: EngineConfig, sglang: SglangConfig, count: int) -> None:
+    if engine.kind != "sglang" and (sglang.urls or sglang.python):
+        raise InputError('config key engine.kind must be "sglang" when sglang.urls or sglang.python is set')
+    if engine.gpus and (not count or len(engine.gpus) % count):
+        raise InputError(f"config key engine.gpus: {len(engine.gpus)} cannot be shared by {count} engines")
+    if engine.kind == "local" and len(engine.gpus) > count:
+        raise InputError("config key engine.gpus: a local engine uses one GPU, so raise engine.count")
+    if len({checked_url(url, "each of config key sglang.urls") for url in sglang.urls}) < len(sglang.urls):
+        raise InputError("config key sglang.urls names a server twice")

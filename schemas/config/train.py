@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from rollbook.schemas.config.values import LARGEST, Amount, Count, Natural, Precision, Section
+from rollbook.schemas.config.values import LARGEST, Amount, Count, Natural, Precision, Section, checked_url
 from rollbook.schemas.errors import InputError
 
 RENDEZVOUS = "ROLLBOOK_RENDEZVOUS"  # the variable with the file at which the ranks of `train.ranks` meet
@@ -51,15 +51,6 @@ class TrainConfig(Section, frozen=True):
     threads: Count | None = None
     ranks: Annotated[int, Meta(ge=1, le=64)] = 1
 
-    def __post_init__(self) -> None:
-        if self.loss not in LOSSES and not re.fullmatch(r".+[:.]\w+", self.loss.removesuffix(".py")):
-            raise InputError(
-                f"config key train.loss cannot be {self.loss!r}: "
-                f"it must be {', '.join(LOSSES)}, MODULE:FUNCTION or FILE.py:FUNCTION"
-            )
-        if self.loss in LOSSES and (self.loss == "distill") != bool(self.teacher):
-            raise InputError('config keys train.loss = "distill" and train.teacher go together')
-
     def teachers(self) -> dict[str, str]:
         """The other models that are named, by their keys."""
         return {key: it for key, it in (("train.teacher", self.teacher), ("train.reference", self.reference)) if it}
@@ -69,3 +60,16 @@ class WeightsConfig(Section, frozen=True):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     anchor_every: Count = 50
     keep: Count | None = 200
+
+
+def check(train: TrainConfig) -> None:
+    if train.loss not in LOSSES and not re.fullmatch(r".+[:.]\w+", train.loss.removesuffix(".py")):
+        raise InputError(
+            f"config key train.loss cannot be {train.loss!r}: "
+            f"it must be {', '.join(LOSSES)}, MODULE:FUNCTION or FILE.py:FUNCTION"
+        )
+    if train.loss in LOSSES and (train.loss == "distill") != bool(train.teacher):
+        raise InputError('config keys train.loss = "distill" and train.teacher go together')
+    for key, name in train.teachers().items():
+        if "://" in name:
+            checked_url(name, f"a URL in config key {key}")
