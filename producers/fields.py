@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from rollbook.producers.messages import ONLY_TEXT, Messages, conversation, with_system
+from rollbook.producers.messages import ONLY_TEXT, conversation, with_system
 from rollbook.producers.rows import MAX_DEPTH, TOO_DEEP, parse_text
 from rollbook.schemas.config.prompts import PromptsConfig
 from rollbook.schemas.errors import InputError
+from rollbook.schemas.messages import Messages
 
 _RESPONSES = "responses_create_params"
 PROMPT_KEYS = (

@@ -9,11 +9,11 @@ import jinja2
 import msgspec
 
 from rollbook.producers.fields import LABEL_KEYS, Fields, extract
-from rollbook.producers.messages import as_messages
 from rollbook.producers.rows import MAX_ROW_BYTES, TOO_LARGE, Row
 from rollbook.producers.survey import TRIAL_ROWS, check_usable, refusal
 from rollbook.schemas.errors import InputError, describe
 from rollbook.schemas.manifest import Manifest
+from rollbook.schemas.messages import as_messages
 from rollbook.schemas.records import Prompt, pack_tokens
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollbook.schemas.errors import InputError
+from rollbook.schemas.messages import Messages, as_messages
 
-Messages = list[dict[str, Any]]
 ONLY_TEXT = "and only text prompts are supported: no images, audio or video"
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
@@ -65,7 +65,3 @@ def with_system(prompt: str | Messages, system: str) -> Messages:
     if messages[0]["role"] in ("system", "developer"):
         return messages
     return [{"role": "system", "content": system}, *messages]
-
-
-def as_messages(prompt: str | Messages) -> Messages:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -11,6 +11,7 @@ from rollbook.consumers.analysis.queries import explained
 from rollbook.infra.store import FileStore
 from rollbook.pipeline import tallies
 from rollbook.schemas.errors import InputError
+from rollbook.schemas.messages import as_messages
 
 SUFFIXES = (".parquet", ".jsonl", ".csv")
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
@@ -98,9 +99,8 @@ def _messages(prompt: str, reply: str) -> list[dict[str, Any]]:
     given = msgspec.json.decode(prompt)
     if given is None:
         raise InputError("these samples were stored without their prompts' text, so they make no conversations")
-    before = given if isinstance(given, list) else [{"role": "user", "content": given}]
     return [
-        *({"role": it["role"], "content": _text(it.get("content"))} for it in before),
+        *({"role": it["role"], "content": _text(it.get("content"))} for it in as_messages(given)),
         {"role": "assistant", "content": reply},
     ]
 

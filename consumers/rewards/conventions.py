@@ -12,6 +12,7 @@ import msgspec
 from rollbook.consumers.rewards.messages import Function, Question, Reply, Setup
 from rollbook.schemas.episodes import summary_of
 from rollbook.schemas.errors import InputError
+from rollbook.schemas.messages import as_messages
 
 _OWN = ("response", "label", "prompt", "metadata", "tokens", "finish_reason")
 _OWN_GROUP = ("responses", "label", "prompt", "metadata", "tokens", "finish_reasons")
@@ -158,7 +159,7 @@ class Convention:
         labels = () if label is None else _LABELS  # they go by their usual names, unless the row has such columns
         columns = dict.fromkeys(_PROMPTS, prompt) | dict.fromkeys(labels, label) | row
         chat = self._is_conversational(prompt)
-        prompt = [{"role": "user", "content": prompt}] if chat and isinstance(prompt, str) else prompt
+        prompt = as_messages(prompt) if chat and isinstance(prompt, str) else prompt
         return {name: [value] * len(replies) for name, value in columns.items()} | {
             "prompts": [prompt] * len(replies),
             "completions": [_completion(it) if chat else it.text for it in replies],
@@ -181,7 +182,7 @@ class Convention:
 def _messages(prompt: Any, reply: Reply) -> Any:
     if reply.messages:
         return msgspec.json.decode(reply.messages)
-    return [*(prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]), *_completion(reply)]
+    return [*as_messages(prompt), *_completion(reply)]
 
 
 def _completion(reply: Reply) -> Any:
