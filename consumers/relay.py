@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from rollbook.infra.kafka.clients import Message, Sender
 from rollbook.infra.log import MAX_RECORD_BYTES, Log
+from rollbook.infra.portions import portions
 from rollbook.infra.store import MissingError
 from rollbook.infra.tasks import abandonable, race
 from rollbook.pipeline import journal, packs
@@ -57,9 +58,10 @@ class _Courier:
 
     def catch_up(self, save_seconds: float) -> None:
         for entry in journal.read(self._log, self._position):
-            for accepted in _rounds([event for event in entry.events if isinstance(event, e.Accepted)]):
-                if self._manifest.config.kafka.samples:
-                    self._sender.send(list(self._samples(accepted)))
+            if self._manifest.config.kafka.samples:
+                accepted = [event for event in entry.events if isinstance(event, e.Accepted)]
+                for part in portions(accepted, lambda event: event.result.group.tokens, _ROUND_TOKENS):
+                    self._sender.send(list(self._samples(accepted[part])))
             if letters := [letter for event in entry.events for letter in self._letters(event)]:
                 self._sender.send(letters)
             self._position = entry.after
@@ -96,12 +98,3 @@ class _Courier:
             for position, prompt in enumerate(event.prompts, event.start):
                 if prompt.refused:
                     yield letter(task_id(event.source, position), prompt.refused, prompt.content)
-
-
-def _rounds(accepted: list[e.Accepted]) -> Iterator[list[e.Accepted]]:
-    start = tokens = 0
-    for end, event in enumerate(accepted, 1):
-        tokens += event.result.group.tokens
-        if tokens >= _ROUND_TOKENS or end == len(accepted):
-            yield accepted[start:end]
-            start, tokens = end, 0

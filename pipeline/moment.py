@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from msgspec import msgpack
 
 from rollbook.infra.log import Log
+from rollbook.infra.portions import portions
 from rollbook.infra.store import Store
 from rollbook.pipeline import catalogue, journal, packs, snapshots
 from rollbook.pipeline.accounts import Account, Accounts
@@ -62,12 +63,8 @@ def capture(store: Store, log: Log) -> Moment:
 
 
 def chunks(accepted: Sequence[Account]) -> Iterator[Sequence[Account]]:
-    start = tokens = 0
-    for end, account in enumerate(accepted, 1):
-        tokens += account.group.tokens if account.group else 0
-        if tokens >= CHUNK_TOKENS or end - start >= CHUNK_GROUPS or end == len(accepted):
-            yield accepted[start:end]
-            start, tokens = end, 0
+    parts = portions(accepted, lambda it: it.group.tokens if it.group else 0, CHUNK_TOKENS, most=CHUNK_GROUPS)
+    return (accepted[part] for part in parts)
 
 
 def fates(accounts: Sequence[Account]) -> pa.Table:

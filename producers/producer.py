@@ -7,6 +7,7 @@ from itertools import islice
 import msgspec
 import xxhash
 
+from rollbook.infra.portions import portions
 from rollbook.pipeline.queue import Queue
 from rollbook.producers.intake import Intake
 from rollbook.producers.mixing import mix
@@ -73,9 +74,7 @@ async def submit(queue: Queue, source: str, prompts: Sequence[Prompt], wait: flo
 
 
 def _requests(prompts: Sequence[Prompt], start: int = 0) -> Iterator[slice]:
-    size = 0
-    for end, prompt in enumerate(prompts[start:], start + 1):
-        size += 128 + len(prompt.packed_tokens) + len(prompt.content) + len(prompt.label) + len(prompt.metadata)
-        if size >= _REQUEST_BYTES or end == len(prompts):
-            yield slice(start, end)
-            start, size = end, 0
+    def size(prompt: Prompt) -> int:
+        return 128 + len(prompt.packed_tokens) + len(prompt.content) + len(prompt.label) + len(prompt.metadata)
+
+    return portions(prompts, size, _REQUEST_BYTES, start=start)
