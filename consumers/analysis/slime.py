@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +11,11 @@ import numpy as np
 import torch
 
 from rollbook.schemas.errors import InputError, describe
+from rollbook.schemas.records import FinishReason
 from rollbook.schemas.samples import Group, MaskSpan, Sample, VersionSpan
 
-_FINISH = {"completed": "stop", "truncated": "length"}
+_Numbered = list[tuple[int, dict[str, Any]]]  # rows, each with its place in the file
+_FINISH: dict[str, FinishReason] = {"completed": "stop", "truncated": "length"}
 _REBUILDERS = (np.zeros(1).__reduce__()[0], np.float32().__reduce__()[0])
 _PLAIN_DATA: list[Any] = [
     np.ndarray,
@@ -40,13 +42,13 @@ def find(paths: Sequence[Path]) -> list[Path]:
 
 def read(path: Path, step: int, reward_key: str | None) -> Dump:
     """A dump's samples, as sampled by the weights of the step before `step`."""
-    grouped: dict[Any, list[tuple[int, dict[str, Any]]]] = {}
+    grouped: dict[Any, _Numbered] = {}
     for number, row in enumerate(_load(path)):
         key = row.get("group_index")
         grouped.setdefault(repr(row.get("prompt")) if key is None else key, []).append((number, row))
     dump = Dump([], [])
     for members in grouped.values():
-        for prompt, rows in _by_prompt(path, members):
+        for prompt, rows in _by_prompt(path, members).items():
             samples = []
             for index, (number, row) in enumerate(rows):
                 try:
@@ -76,9 +78,9 @@ def _load(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def _by_prompt(path: Path, members: list[tuple[int, dict[str, Any]]]) -> Iterator[tuple[Any, list[tuple[int, Any]]]]:
+def _by_prompt(path: Path, members: _Numbered) -> dict[tuple[int, ...], _Numbered]:
     """A group has one prompt, so one whose samples differ in theirs becomes several."""
-    found: dict[tuple[int, ...], list[tuple[int, Any]]] = {}
+    found: dict[tuple[int, ...], _Numbered] = {}
     for number, row in members:
         try:
             tokens, length = np.asarray(row["tokens"], np.int32), int(row["response_length"])
@@ -88,7 +90,7 @@ def _by_prompt(path: Path, members: list[tuple[int, dict[str, Any]]]) -> Iterato
             raise InputError(f"{path}: sample {number} has no usable tokens: {describe(error)}") from None
         start = len(tokens) - length
         found.setdefault(tuple(tokens[:start].tolist()), []).append((number, row | {"tokens": tokens[start:]}))
-    return iter(found.items())
+    return found
 
 
 def _sample(row: dict[str, Any], index: int, step: int, reward_key: str | None) -> Sample:
@@ -114,7 +116,7 @@ def _sample(row: dict[str, Any], index: int, step: int, reward_key: str | None) 
         logprobs.astype(np.float32),
         [VersionSpan(step - 1, step - 1, len(tokens))] if len(tokens) else [],
         spans,
-        "length" if status == "truncated" else "stop",
+        _FINISH.get(status, "stop"),
         reward,
         str(row.get("response") or ""),
         error=error,

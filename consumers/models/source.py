@@ -1,6 +1,8 @@
 """The model that a run starts from: finding it, and what the other roles must know of it."""
 
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +16,7 @@ from rollbook.schemas.errors import InputError, describe
 from rollbook.schemas.manifest import Manifest, ModelFacts
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 _SUFFIXES = (".json", ".safetensors", ".txt", ".jinja", ".model")
 
@@ -90,13 +92,11 @@ def adopt(source: Path, copy: Path, prompts: PromptsConfig | None = None) -> Mod
 
     if not (source / "config.json").is_file() or not any(source.glob("*.safetensors")):
         raise InputError(f"config key model: {source} must hold config.json and weights as .safetensors")
-    try:
+    with _loading(source):
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         tokenizer = load_tokenizer(source)
         has_own = (source / "generation_config.json").is_file()
         generation = GenerationConfig.from_pretrained(source) if has_own else GenerationConfig.from_model_config(config)
-    except (OSError, ValueError) as error:
-        raise InputError(f"config key model: {source} cannot be loaded: {describe(error)}") from None
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise InputError(f"config key model: {config.model_type} is not a causal language model")
     if not tokenizer.encode("a", add_special_tokens=False):
@@ -106,12 +106,30 @@ def adopt(source: Path, copy: Path, prompts: PromptsConfig | None = None) -> Mod
     tokenizer.save_pretrained(copy)
     generation.to_json_file(copy / "generation_config.json")
     ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    stops = sorted({token for token in [*ends, tokenizer.eos_token_id] if isinstance(token, int)})
+    return _facts(config, str(source), fingerprint(source), stops)
+
+
+def preview(name: str, prompts: PromptsConfig) -> tuple["PreTrainedTokenizerBase", ModelFacts]:
+    """Enough of a model to render prompts for it. No weights are fetched."""
+    from transformers import AutoConfig
+
+    place = locate(name) if Path(name).is_absolute() else Path(name)
+    with _loading(name):
+        config, tokenizer = AutoConfig.from_pretrained(place, trust_remote_code=False), load_tokenizer(place)
+    set_templates(tokenizer, prompts)
+    return tokenizer, _facts(config, name, "", [])
+
+
+def _facts(config: "PreTrainedConfig", source: str, hash: str, stops: list[int]) -> ModelFacts:
     text = config.get_text_config()
     context = getattr(text, "max_position_embeddings", None)  # recurrent and ALiBi models have no limit
-    return ModelFacts(
-        source=str(source),
-        hash=fingerprint(source),
-        vocabulary=text.vocab_size,
-        context=context if context and context > 0 else None,
-        stop_tokens=sorted({token for token in [*ends, tokenizer.eos_token_id] if isinstance(token, int)}),
-    )
+    return ModelFacts(source, hash, text.vocab_size, context if context and context > 0 else None, stops)
+
+
+@contextmanager
+def _loading(model: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise InputError(f"config key model: {model} cannot be loaded: {describe(error)}") from None

@@ -39,10 +39,10 @@ def status(
 @app.command()
 def audit(run: RunArgument, as_json: AsJson = False) -> None:
     """Check the journal, packs, batches and weights against each other."""
+    from rollbook.archive import Archive
     from rollbook.display import fates_line
-    from rollbook.run import Run
 
-    found = Run(run).audit()
+    found = Archive(run).audit()
     if as_json:
         print(as_json_text({"submitted": found.submitted, **found.fates, "problems": found.problems}))
     else:
@@ -60,7 +60,7 @@ def weights(
     step: Annotated[int | None, Option(help="0 is the starting model. Default: the newest.")] = None,
 ) -> None:
     """Write a step's weights as a Hugging Face model folder."""
-    from rollbook.run import Run
+    from rollbook.archive import Archive
 
-    version = Run(run).save_weights(out, step)
+    version = Archive(run).save_weights(out, step)
     print(printable(f"Wrote step {version.step} (version {version.id}, hash {version.hash}) to {out}"))

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from rollbook.cli.options import AsJson, Assignments, as_json_text
-from rollbook.schemas.errors import InputError, describe, printable
+from rollbook.schemas.errors import InputError, printable
 
 if TYPE_CHECKING:
     from rollbook.producers.intake import Intake
@@ -77,23 +77,11 @@ def _configure(files: list[str], model: str | None, assignments: list[str]) -> "
 
 
 def _intake(config: "Config") -> "Intake":
-    """With the model's tokenizer and config alone, so that no weights are fetched."""
-    from transformers import AutoConfig
-
-    from rollbook.consumers.models.source import load_tokenizer, set_templates
+    from rollbook.consumers.models.source import preview
     from rollbook.producers.intake import Intake
-    from rollbook.schemas.manifest import FORMAT, Manifest, ModelFacts
+    from rollbook.schemas.manifest import FORMAT, Manifest
 
-    if Path(config.model).is_absolute() and not Path(config.model).is_dir():
-        raise InputError(f"config key model: there is no folder {config.model}")
-    try:
-        text = AutoConfig.from_pretrained(config.model, trust_remote_code=False).get_text_config()
-        tokenizer = load_tokenizer(Path(config.model))
-    except (OSError, ValueError) as error:
-        raise InputError(f"config key model: {config.model} cannot be loaded: {describe(error)}") from None
-    set_templates(tokenizer, config.prompts)
-    context = max(0, getattr(text, "max_position_embeddings", None) or 0) or None
-    facts = ModelFacts(config.model, "", text.vocab_size, context, [])
+    tokenizer, facts = preview(config.model, config.prompts)
     return Intake(tokenizer, Manifest(FORMAT, "", config, facts, None, needs_label=False))
 
 
