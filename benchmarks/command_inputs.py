@@ -12,9 +12,9 @@ import transformers
 import rollbook
 from rollbook.consumers.models.conversion import from_torch
 from rollbook.infra.store import FileStore
-from rollbook.pipeline import packs, texts
+from rollbook.pipeline import texts
 from rollbook.pipeline.weights import chain, tensors
-from rollbook.schemas.records import Cursor, Metrics, Prompt, Result, pack_tokens
+from rollbook.schemas.records import Cursor, Metrics, Prompt, pack_tokens
 from rollbook.schemas.samples import Group, MaskSpan, Sample, VersionSpan
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -22,7 +22,7 @@ from tests.support.models import VOCABULARY, make_model, weights_of
 
 # At scale 1, which has one step and one dump.
 PROMPTS, ANSWERS, SUBMITTED, WEIGHTS = 1000, 200, 100, 250_000
-GROUPS, DEAD, SAMPLES, TOKENS, DUMPED = 100, 10, 4, 64, 32
+GROUPS, DEAD, SAMPLES, TOKENS, DUMPED = 60, 10, 4, 64, 32
 _PACK_GROUPS = 20
 _CONFIG = """
 model = "../model"
@@ -97,8 +97,7 @@ async def _fill(run, model: Path, steps: int) -> None:
             await queue.release([lease.claim for lease in doomed], "it failed", failed=True)
             for start in range(0, GROUPS, _PACK_GROUPS):
                 leases = await queue.lease("w/1", f"{step}-{start}", _PACK_GROUPS)
-                refs = packs.write(store, [group(lease, step, decoder) for lease in leases])
-                await queue.complete([Result(it.claim.number, ref) for it, ref in zip(leases, refs, strict=True)])
+                await queue.complete(run.write_pack(leases, [group(lease, step, decoder) for lease in leases]))
             cursor = (await queue.batch("t", cursor)).cursor
             named = tensors.copy(named)
             for tensor in named.values():

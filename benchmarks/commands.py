@@ -4,10 +4,11 @@
 A command's time includes its start. A call's leaves out imports, since the quick ones are first made once untimed.
 Daemons are timed until they are ready. `demo` and `drill` have one size, and are not here.
 
-The small inputs are 1,000 prompts, 200 answers, 250,000 weights, a dump of 32 samples, a run of one step with 400
+The small inputs are 1,000 prompts, 200 answers, 250,000 weights, a dump of 32 samples, a run of one step with 240
 samples of 64 tokens and, for all that trains, one step of a tiny model.
 """
 
+import asyncio
 import http.client
 import shlex
 import shutil
@@ -16,22 +17,25 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, chdir, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AsyncExitStack, ExitStack, chdir, closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import command_inputs as inputs
 import polars as pl
 from results import Results, arguments
 
 import rollbook
+from rollbook.schemas.records import Cursor
 
 LARGE = 100
 COMMAND = [sys.executable, "-P", "-m", "rollbook"]
 QUERY = "SELECT step, avg(reward) AS reward FROM samples GROUP BY step ORDER BY step"
 _READY_SECONDS = 120
-Cases = Iterator[tuple[str, Callable[[], object]]]  # only the calls are timed, and not what lies between them
+# Only the calls are timed, and not what lies between them. Each one's result is sent back.
+Cases = Generator[tuple[str, Callable[[], Any]], Any, None]
 
 
 def command(line: str) -> None:
@@ -130,6 +134,24 @@ def writing(scale: int) -> Cases:
     yield "run.submit", partial(run.submit, inputs.rows(inputs.SUBMITTED * scale))
 
 
+def plain_queue(scale: int) -> Cases:
+    """Each call takes all of the groups at once."""
+    yield "rollbook.create_queue", partial(rollbook.create_queue, "py-queue")
+    run, count = rollbook.open("py-queue"), inputs.GROUPS * scale
+    with asyncio.Runner() as runner:
+        stack = AsyncExitStack()
+        queue = yield "run.queue", partial(runner.run, stack.enter_async_context(run.queue()))
+        yield "queue.submit", partial(runner.run, queue.submit("mine", 0, inputs.prompts(0, count)))
+        leases = yield "queue.lease", partial(runner.run, queue.lease("w/1", "all", count))
+        results = yield "run.write_pack", partial(run.write_pack, leases, [inputs.group(it, 0) for it in leases])
+        yield "queue.complete", partial(runner.run, queue.complete(results))
+        page = yield "queue.read", partial(runner.run, queue.read(Cursor(), count))
+        groups = yield "run.read_groups", partial(run.read_groups, page.groups)
+        yield "queue.save_cursor", partial(runner.run, queue.save_cursor("reader", page.cursor))
+        runner.run(stack.aclose())
+    assert len(groups) == count
+
+
 def own_trainer(scale: int) -> Cases:
     def take(steps: Iterator[object]) -> None:
         assert sum(1 for _ in zip(range(scale), steps, strict=False)) == scale
@@ -140,9 +162,7 @@ def own_trainer(scale: int) -> Cases:
 
     with ExitStack() as stack:
         opening = rollbook.open(shutil.copytree("filled", "py-own")).trainer()
-        opened = []
-        yield "run.trainer", lambda: opened.append(stack.enter_context(opening))
-        [trainer] = opened
+        trainer = yield "run.trainer", partial(stack.enter_context, opening)
         yield "trainer.batches", partial(take, trainer.batches())
         yield "trainer.dataset", partial(take, iter(trainer.dataset()))
     with rollbook.create("py-published", settings={"model": "../model"}).trainer() as trainer:
@@ -150,17 +170,20 @@ def own_trainer(scale: int) -> Cases:
 
 
 def measure(cases: Callable[[int], Cases], folder: Path, scale: int) -> dict[str, float]:
-    seconds = {}
-    with chdir(folder):
-        for name, call in cases(scale):
+    seconds, result = {}, None
+    with chdir(folder), closing(cases(scale)) as calls:
+        while True:
+            try:
+                name, call = calls.send(result)
+            except StopIteration:
+                return seconds
             began = time.perf_counter()
-            call()
+            result = call()
             seconds[name] = time.perf_counter() - began
-    return seconds
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (reading, writing, own_trainer, commands, training)}
+    parts = {part.__name__: part for part in (reading, writing, plain_queue, own_trainer, commands, training)}
     parser = arguments(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()
