@@ -105,7 +105,10 @@ def load(store: Store, name: str, hash: str) -> pa.RecordBatch:
     data = store.get(name)
     if xxhash.xxh3_128_hexdigest(data) != hash:
         raise DamagedError(f"{name} does not match its hash")
-    reader = pa.ipc.open_file(pa.py_buffer(data))
+    try:
+        reader = pa.ipc.open_file(pa.py_buffer(data))
+    except (pa.ArrowInvalid, OSError) as error:
+        raise DamagedError(f"{name} is not a pack: {error}") from None
     format = (reader.schema.metadata or {}).get(samples.FORMAT_KEY, b"none").decode()
     check_format(name, format, samples.FORMAT, "sample format")
     return reader.get_batch(0)

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollbook.pipeline.queue import Queue
+from rollbook.producers.files import MISSING_CURE
 from rollbook.producers.intake import Intake
 from rollbook.producers.rows import Row
 from rollbook.producers.sources import open_sources
@@ -43,7 +44,7 @@ def load(tokenizer: "PreTrainedTokenizerBase", manifest: Manifest) -> dict[str, 
             rows = islice(open_sources(described.config.prompts)[0].in_order(), config.limit)
             sets[name] = _prompts(rows, Intake(tokenizer, described), sampling)
         except InputError as error:
-            cause = str(error).removesuffix("; give one as prompts.path")
+            cause = str(error).removesuffix(MISSING_CURE)
             cause = _SHARED_KEYS.sub(r"evaluation.\1", cause)
             raise InputError(f"config key evaluation.sets, set {name}: {cause}") from None
     return sets

@@ -14,6 +14,7 @@ from rollbook.producers.rows import Block, Part, Row, bad_block, parse_line
 from rollbook.schemas.errors import InputError
 
 HASHED_BYTES = 64 << 20
+MISSING_CURE = "; give one as prompts.path"
 _SAMPLE_BYTES = 64 << 10
 _TAKEN_ROWS = 1024
 _FOREIGN = {
@@ -34,7 +35,7 @@ class PromptFile:
 
     def __init__(self, path: Path, prompt_key: str | None = None, name: str = "", by_offset: bool = False) -> None:
         if not path.is_file():
-            raise InputError(f"there is no prompt file {path}; give one as prompts.path")
+            raise missing(path)
         self.name = name or path.name
         self.notices: list[str] = []
         try:
@@ -94,6 +95,10 @@ class PromptFile:
         if newline == b"\r" or streams.is_compressed(path):
             return [partial(jsonl.stream, path, self.name, newline)]
         return jsonl.Lines(path, self.name, by_offset).parts()
+
+
+def missing(path: Path) -> InputError:
+    return InputError(f"there is no prompt file {path}{MISSING_CURE}")
 
 
 def format_suffix(path: Path) -> str:

@@ -4,7 +4,7 @@ import glob
 import re
 from pathlib import Path
 
-from rollbook.producers.files import format_suffix
+from rollbook.producers.files import format_suffix, missing
 from rollbook.schemas.errors import InputError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
@@ -45,7 +45,7 @@ def files_of(path: Path) -> list[Path]:
     if not found:
         if path.is_dir():
             raise InputError(f"the folder {path} holds no file named {', '.join(SUFFIXES)}")
-        raise InputError(f"there is no prompt file {path}; give one as prompts.path")
+        raise missing(path)
     if path.is_dir():
         training = [name for name in found if _TRAINING.search(name)]
         held_out = [name for name in found if _HELD_OUT.search(name) and name not in training]

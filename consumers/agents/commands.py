@@ -100,8 +100,7 @@ class Command:
 def _ending(sandbox: Sandbox, outcome: Outcome) -> str:
     if outcome.limit:
         return f"passed {sandbox.limits.describe(outcome.limit)}"
-    last_line = outcome.stderr.strip().rpartition("\n")[2][:300]
-    return f"ended with exit code {outcome.exit_code}: {last_line}".removesuffix(": ")
+    return f"ended with exit code {outcome.exit_code}: {outcome.last_words[:300]}".removesuffix(": ")
 
 
 def _given_files(config: AgentConfig) -> Iterator[tuple[str, tuple[bytes, int]]]:

@@ -14,6 +14,7 @@ from rollbook.consumers.agents.turns import Turn
 from rollbook.infra import imports
 from rollbook.schemas.episodes import StageRecord, Status
 from rollbook.schemas.errors import InputError, LimitError, RollbookError, describe
+from rollbook.schemas.messages import as_messages
 from rollbook.schemas.records import Lease
 
 
@@ -33,9 +34,7 @@ class Task(Struct, frozen=True):
     def of(cls, lease: Lease, index: int) -> "Task":
         stored = lease.prompt
         prompt, label, row = map(msgspec.json.decode, (stored.content, stored.label, stored.metadata))
-        messages = (
-            msgspec.json.decode(stored.content) if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-        )
+        messages = as_messages(msgspec.json.decode(stored.content))
         return cls(lease.claim.task, index, prompt, messages, stored.tokens, row.get("tools") or [], label, row)
 
 

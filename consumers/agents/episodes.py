@@ -45,6 +45,7 @@ class Episodes:
     async def finish(self) -> Group:
         rolling = asyncio.ensure_future(together(map(self._roll_out, range(len(self._transcripts)))))
         await race(rolling, _pulse(self._assignment.alive))
+        await self._assignment.save().wait()  # or the part might come after the group, and be left behind
         return self._assignment.group(_numbered(rolling.result()))
 
     def take_unsaved(self) -> Part | None:
@@ -68,7 +69,7 @@ class Episodes:
         samples = self._samples(episode, course, summary)
         if not summary.error:  # a failed one is tried again by whoever holds the task next
             transcript.end(samples)
-            await assignment.save().wait()
+            assignment.save()
         return samples
 
     async def _drive(self, task: Task, episode: Episode, course: Course) -> str | None:

@@ -15,7 +15,7 @@ from rollbook.infra.rpc.wire import ERRORS, MAX_BODY_BYTES, Listener, Page, meth
 from rollbook.schemas.errors import InputError, describe
 
 _PASSED_ON = tuple(ERRORS.values())
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
@@ -90,5 +90,5 @@ async def _stream(request: web.Request, items: AsyncGenerator[Any, None]) -> web
             ending = _status(error), describe(error)
         await response.write(bytes(4) + msgpack.encode(ending))
     except ConnectionError:
-        log.debug("a caller hung up in mid-stream")
+        logger.debug("a caller hung up in mid-stream")
     return response

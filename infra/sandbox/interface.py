@@ -10,7 +10,7 @@ from rollbook.schemas.errors import RollbookError
 
 MB = 1 << 20
 Limit = Literal["seconds", "memory", "output", "disk", "processes"]
-Gateway = tuple[int, str | Path]  # a port of 127.0.0.1 inside, and the Unix socket on the host that it leads to
+Tunnel = tuple[int, str | Path]  # a port of 127.0.0.1 inside, and the Unix socket on the host that it leads to
 
 
 class SandboxError(RollbookError):
@@ -41,6 +41,10 @@ class Outcome(Struct, frozen=True):
     stdout: str
     stderr: str
     limit: Limit | None = None
+
+    @property
+    def last_words(self) -> str:
+        return self.stderr.strip().rpartition("\n")[2]
 
 
 class Sandbox(Protocol):

@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 from rollbook.infra.sandbox import walls
 from rollbook.infra.sandbox.calls import Call, loader_variables
 from rollbook.infra.sandbox.folders import Folder, sweep
-from rollbook.infra.sandbox.interface import MB, Gateway, Limits, Outcome, Sandbox, SandboxError
+from rollbook.infra.sandbox.interface import MB, Limits, Outcome, Sandbox, SandboxError, Tunnel
 from rollbook.infra.sandbox.mounts import user_packages
 from rollbook.schemas.config.sandbox import SandboxConfig
 from rollbook.schemas.errors import InputError
@@ -30,7 +30,7 @@ class _Local:
     """Implements `Sandbox`."""
 
     def __init__(
-        self, config: SandboxConfig, files: Folder, read_only: list[Path], hidden: list[Path], gateway: Gateway | None
+        self, config: SandboxConfig, files: Folder, read_only: list[Path], hidden: list[Path], gateway: Tunnel | None
     ) -> None:
         self._config, self._files = config, files
         self._read_only, self._hidden, self._gateway = read_only, hidden, gateway
@@ -90,7 +90,7 @@ async def open_sandbox(
     *,
     hidden: Iterable[str | Path] = (),
     read_only: Iterable[str | Path] = (),
-    gateway: Gateway | None = None,
+    gateway: Tunnel | None = None,
 ) -> AsyncIterator[Sandbox]:
     """A sandbox with a fresh folder. `hidden` paths stay out of sight even within one that is shown."""
     shown = [Path(path).expanduser() for path in (*config.read_only, *read_only)]

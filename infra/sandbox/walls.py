@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollbook.infra.sandbox import seccomp
-from rollbook.infra.sandbox.interface import Gateway, SandboxError
+from rollbook.infra.sandbox.interface import SandboxError, Tunnel
 from rollbook.infra.sandbox.mounts import SCRATCH, mounts
 
 _WARDEN = str(Path(__file__).with_name("warden.py"))
@@ -33,7 +33,7 @@ def no_walls() -> Launch:
 
 
 def bubblewrap(
-    folder: Path, read_only: Sequence[Path], hidden: Sequence[Path], gateway: Gateway | None, stack: ExitStack
+    folder: Path, read_only: Sequence[Path], hidden: Sequence[Path], gateway: Tunnel | None, stack: ExitStack
 ) -> Launch:
     """`stack` closes the descriptors."""
     if not (program := shutil.which("bwrap")):

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from rollbook.pipeline.weights import chunks, container, tensors
 from rollbook.pipeline.weights.container import FolderChanges, Manifest
-from rollbook.pipeline.weights.encoding import Progress, encode_chunks
+from rollbook.pipeline.weights.encoding import ChunkProgress, encode_chunks
 from rollbook.pipeline.weights.hashing import Hash, digest
 from rollbook.pipeline.weights.patch import Patch
 from rollbook.pipeline.weights.simd import Array
@@ -35,7 +35,7 @@ def encode(
     *,
     base: str | None = None,
     threads: int | None = None,
-    progress: Progress | None = None,
+    progress: ChunkProgress | None = None,
     folder: FolderChanges | None = None,
     scratch: Path | None = None,
 ) -> Delta:

@@ -17,7 +17,7 @@ from rollbook.pipeline.weights.hashing import Hash
 from rollbook.pipeline.weights.simd import Array
 from rollbook.pipeline.weights.tensors import Weights
 
-Progress = Callable[[int], None]  # told of each chunk's bytes, from any thread
+ChunkProgress = Callable[[int], None]  # told of each chunk's bytes, from any thread
 MEMORY_BYTES = 128 << 20  # code beyond this waits in a file
 
 
@@ -27,7 +27,7 @@ def encode_chunks(
     chunks: list[Chunk],
     result: Hash,
     threads: int | None,
-    progress: Progress | None,
+    progress: ChunkProgress | None,
     scratch: Path | None,
 ) -> tuple[list[Entry], list[bytes | memoryview]]:
     """An entry for each chunk, and the codes to store."""

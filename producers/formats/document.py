@@ -21,9 +21,10 @@ _BLOCK_ROWS = 256
 
 def blocks(path: Path, name: str, prompt_keys: Sequence[str]) -> Iterator[Block]:
     with streams.opened(path) as file:
-        data = file.read(MAX_BYTES + 1).removeprefix(codecs.BOM_UTF8)
+        data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(f"a JSON document is read whole, and this is over {MAX_BYTES >> 20} MiB; save it as JSONL")
+    data = data.removeprefix(codecs.BOM_UTF8)
     try:
         items = _items(data, prompt_keys)
     except RecursionError:

@@ -14,11 +14,12 @@ from rollbook.schemas.errors import InputError, describe
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd")
 _GZIP, _ZSTD, _ZSTD_SKIPPABLE = b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"
+_COMPRESSED = (_GZIP, _ZSTD, _ZSTD_SKIPPABLE)
 
 
 def is_compressed(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(4).startswith((_GZIP, _ZSTD, _ZSTD_SKIPPABLE))
+        return file.read(4).startswith(_COMPRESSED)
 
 
 @contextmanager
@@ -26,7 +27,7 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
     """Both decompressors read files of several frames, and fail on one that is cut short."""
     with path.open("rb") as file:
         magic = file.peek(4)
-        if not magic.startswith((_GZIP, _ZSTD, _ZSTD_SKIPPABLE)):
+        if not magic.startswith(_COMPRESSED):
             yield file
             return
         try:

@@ -17,6 +17,7 @@ from rollbook.infra.tasks import race
 from rollbook.pipeline import texts
 
 _ENGINE_START_SECONDS = 60.0
+_YOUNG_OBJECTS = 50_000  # between collections; one request to the gateway makes more than the usual 700
 
 
 def run(daemon: Daemon) -> None:
@@ -46,6 +47,7 @@ def run(daemon: Daemon) -> None:
     with suppress(ValueError):  # macOS has a lower limit than it says
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # an episode holds several files and sockets
     gc.freeze()  # or each full collection walks the libraries' objects, and holds up every turn
+    gc.set_threshold(_YOUNG_OBJECTS)
     with folder.claim(daemon.name):
         daemon.run(work)
 

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pyarrow as pa
 import pytest
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -91,3 +92,9 @@ def test_a_malformed_sample_is_not_written(store, bad, message):
     with pytest.raises(InputError, match=message):
         packs.write(store, [group(samples=[bad])])
     assert not names(store, "packs")
+
+
+def test_a_file_that_is_no_pack_is_named(store):
+    store.put("packs/other", [b"text"])
+    with pytest.raises(DamagedError, match="packs/other is not a pack"):
+        packs.load(store, "packs/other", xxhash.xxh3_128_hexdigest(b"text"))

@@ -13,7 +13,7 @@ MAX_BODY_BYTES = 16 << 20
 MAX_REQUESTS = 32  # of one key at once; the bodies of the rest wait unread
 _STATUS = {"request": 400, "limit": 400, "key": 401, "path": 404, "size": 413, "server": 500}
 _STREAM_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Admission:
@@ -96,7 +96,7 @@ class Exchange:
         self._admission.running.discard(task)
         self._news.set()
         if not task.cancelled() and (error := task.exception()):
-            log.debug("a turn failed", exc_info=error)
+            logger.debug("a turn failed", exc_info=error)
 
     async def _wait(self, seconds: float) -> None:
         try:

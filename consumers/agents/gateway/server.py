@@ -33,8 +33,8 @@ def _our_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], (HttpProcessingError, web.RequestPayloadError)))
 
 
-log = logging.getLogger(__name__)
-log.addFilter(_our_fault)
+logger = logging.getLogger(__name__)
+logger.addFilter(_our_fault)
 
 
 class Gateway:
@@ -55,7 +55,7 @@ class Gateway:
         application = web.Application(client_max_size=MAX_BODY_BYTES)
         application.router.add_route("*", "/{path:.*}", self._handle)
         runner = web.AppRunner(
-            application, handler_cancellation=True, logger=log, access_log=None, shutdown_timeout=0.1
+            application, handler_cancellation=True, logger=logger, access_log=None, shutdown_timeout=0.1
         )
         async with AsyncExitStack() as stack:
             self.socket = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollbook-"))) / "gateway"

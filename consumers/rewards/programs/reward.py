@@ -100,7 +100,7 @@ def _lines(text: str) -> list[str]:
 def _why(box: Sandbox, outcome: sandbox.Outcome) -> str:
     if outcome.limit:
         return f"it was stopped at {box.limits.describe(outcome.limit)}"
-    return outcome.stderr.strip().rpartition("\n")[2] or f"it ended with exit code {outcome.exit_code}"
+    return outcome.last_words or f"it ended with exit code {outcome.exit_code}"
 
 
 async def unit_tests(config: SandboxConfig, hidden: Sequence[str | Path], options: dict[str, Any]) -> UnitTests:
