@@ -200,8 +200,8 @@ def main() -> None:
 
     parser = arguments(__doc__)
     parser.add_argument("--episodes", type=int, default=256)
-    parser.add_argument("--turns", type=int, default=12)
-    parser.add_argument("--turn-seconds", type=float, default=1.0, help="that the engine takes")
+    parser.add_argument("--turns", type=int, default=8)
+    parser.add_argument("--turn-seconds", type=float, nargs="+", default=[4, 1], help="that the engine takes")
     options, model = parser.parse_args(), source.locate(MODEL)
     tokenizer = source.load_tokenizer(model)
     reply = tokenizer.encode(CALL)
@@ -210,13 +210,14 @@ def main() -> None:
     gc.freeze()
     results = Results()
     with tempfile.TemporaryDirectory() as scratch:
-        with closing(Trial(Path(scratch, "many"), model, reply, options.turn_seconds, options.episodes)) as trial:
-            [it] = asyncio.run(trial.measure([options.turns]))
-        ours, peer = (quantiles(it[side], n=100) for side in ("ours", "peer"))
-        added = {"added_mean_ms": fmean(it["ours"]) - fmean(it["peer"]), "added_median_ms": ours[49] - peer[49]}
-        added |= {"added_p99_ms": ours[98] - peer[98], "worker_cpu_ms": 1000 * it["cpu"] / len(it["ours"])}
-        turn = [1000 * options.turn_seconds + fmean(it[side]) for side in ("ours", "peer")]
-        results.add(f"turn/{options.episodes} episodes", *turn, "ms", **added)
+        for seconds in options.turn_seconds:
+            with closing(Trial(Path(scratch, str(seconds)), model, reply, seconds, options.episodes)) as trial:
+                [it] = asyncio.run(trial.measure([options.turns]))
+            ours, peer = (quantiles(it[side], n=100) for side in ("ours", "peer"))
+            added = {"added_mean_ms": fmean(it["ours"]) - fmean(it["peer"]), "added_median_ms": ours[49] - peer[49]}
+            added |= {"added_p99_ms": ours[98] - peer[98], "worker_cpu_ms": 1000 * it["cpu"] / len(it["ours"])}
+            turn = [1000 * seconds + fmean(it[side]) for side in ("ours", "peer")]
+            results.add(f"turn/{options.episodes} episodes, {seconds:g} s", *turn, "ms", **added)
         with closing(Trial(Path(scratch, "long"), model, reply, 0.0, 1)) as trial:
             for turns, it in zip(sizes := [25, 50, 100, 200], asyncio.run(trial.measure(sizes)), strict=True):
                 tokens = it["lengths"][-1]

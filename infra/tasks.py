@@ -4,13 +4,11 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
-_HOLD_SECONDS = 0.05
 
 
 async def race(*work: Awaitable[Any]) -> None:
@@ -68,34 +66,22 @@ class Strand:
                     future.set_exception(error)
 
 
-class Batch(Generic[T]):
-    def __init__(self) -> None:
-        self.items: list[T] = []
-        self.awaited, self.sent = asyncio.Event(), asyncio.Event()
-
-    async def wait(self) -> None:
-        """Until it is sent."""
-        self.awaited.set()
-        await self.sent.wait()
-
-
 class Batcher(Generic[T]):
-    """Items that come while one batch is being sent share the next. Only `run` sends, so batches never overlap.
-
-    A batch that nobody waits for yet is held for a moment, so that more items can join it.
-    """
+    """Items that come while one batch is being sent share the next. Only `run` sends, so batches never overlap."""
 
     def __init__(self, send: Callable[[list[T]], Awaitable[None]]) -> None:
         self._send = send
-        self._next: Batch[T] = Batch()
-        self._last: Batch[T] | None = None
+        self._waiting: list[T] = []
+        self._sent = asyncio.Event()  # set once those now waiting are sent
+        self._last: asyncio.Event | None = None
         self._work = asyncio.Event()
 
-    def post(self, *items: T) -> Batch[T]:
-        self._next.items += items
-        self._last = self._next
+    def post(self, *items: T) -> asyncio.Event:
+        """The event is set once they are sent."""
+        self._waiting += items
+        self._last = self._sent
         self._work.set()
-        return self._next
+        return self._sent
 
     async def drain(self) -> None:
         if self._last:
@@ -103,10 +89,7 @@ class Batcher(Generic[T]):
 
     async def run(self) -> None:
         while await self._work.wait():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_HOLD_SECONDS):
-                    await self._next.awaited.wait()
             self._work.clear()
-            batch, self._next = self._next, Batch()
-            await self._send(batch.items)
-            batch.sent.set()
+            waiting, sent, self._waiting, self._sent = self._waiting, self._sent, [], asyncio.Event()
+            await self._send(waiting)
+            sent.set()

@@ -23,7 +23,7 @@ from rollbook.schemas.config.prompts import PromptsConfig
 WINDOW_BYTES = 32 << 20
 COUNTED_BYTES = 256 << 20  # in more than this, counting the lines before a row would hold up the start
 _TAKEN_ROWS = 4096
-_THREADS = min(4, len(os.sched_getaffinity(0)))
+_THREADS = min(4, os.cpu_count() or 1)
 
 
 class Place(Struct, frozen=True, array_like=True):

@@ -20,7 +20,6 @@ from rollbook.consumers.agents.transcript import Transcript
 from rollbook.consumers.agents.turns import Turn
 from rollbook.consumers.rollout.generation import OutageError, TaskError
 from rollbook.consumers.rollout.work import Assignment
-from rollbook.infra.tasks import Batch
 from rollbook.schemas.errors import InputError, LimitError
 from rollbook.schemas.records import pack_tokens
 
@@ -53,7 +52,7 @@ class Episode:
         self._history = History(setting.template)
         self._asked: set[int] = set()  # the keys of turns that are running or done
         self._doing: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._saving: Batch[Any] | None = None
+        self._saving: asyncio.Event | None = None
         self.turns: list[Turn] = []
         self.limit: LimitError | None = None  # once it has asked for more than it may have
         self.halted: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # by the engine's failure

@@ -1,13 +1,13 @@
 """What a worker asks of a way of making a task's samples."""
 
+import asyncio
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
 
 from rollbook.consumers.rollout.generation import Generator
-from rollbook.infra.tasks import Batch
 from rollbook.schemas.records import Lease, Sampling
 from rollbook.schemas.samples import Group, Sample
 
@@ -26,7 +26,7 @@ class Assignment(Struct, frozen=True):
     saved: list[Group]  # the parts of its partial
     generator: Generator
     alive: Callable[[], None]  # says that the work is getting on
-    save: Callable[[], Batch[Any]]  # has all that is unsaved now stored soon, or at once if it is waited for
+    save: Callable[[], asyncio.Event]  # which is set once all that is unsaved now is durable
 
     def group(self, samples: list[Sample]) -> Group:
         prompt = self.lease.prompt

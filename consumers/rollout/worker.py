@@ -19,7 +19,7 @@ from rollbook.consumers.rollout.outbox import Outbox
 from rollbook.consumers.rollout.replies import Replies
 from rollbook.consumers.rollout.work import Assignment, Work
 from rollbook.infra.store import Store
-from rollbook.infra.tasks import Batch, race
+from rollbook.infra.tasks import race
 from rollbook.pipeline import packs
 from rollbook.pipeline.queue import Queue
 from rollbook.pipeline.reporter import Reporter
@@ -207,7 +207,7 @@ class Worker:
         if jobs:
             await self._queue.release([job.lease.claim for job in jobs], reason, failed)
 
-    def _save(self, jobs: list[_Job]) -> Batch[Any]:
+    def _save(self, jobs: list[_Job]) -> asyncio.Event:
         return self._outbox.unfinished.post(*((job.lease.claim, job.work) for job in jobs if job.work))
 
     async def _save_often(self) -> None:
