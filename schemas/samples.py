@@ -30,7 +30,7 @@ class MaskSpan(Struct, frozen=True, gc=False):
     length: int
 
 
-class Sample(Struct, frozen=True, eq=False):
+class Sample(Struct, frozen=True, eq=False, gc=False):
     index: int
     seed: int
     tokens: NDArray[np.int32]
