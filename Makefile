@@ -7,7 +7,8 @@ SERVICES := kafka or ray or s3
 CHOSEN := $(if $(MARK),($(MARK)) and )
 WITH_SERVICES := $(if $(MARK),$(if $(filter kafka ray s3 not,$(MARK)),services),services)
 # Two tests at a time with a thread each get through more than one test with every core.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+# Those of the group real_model run in turn, since each needs about 10 GB.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 # pytest ends with 5 when a marker has no tests on one side.
 EITHER := || test $$? = 5
 

@@ -30,7 +30,7 @@ run()
 
 
 def python_tool(
-    open_sandbox: Callable[[], AbstractAsyncContextManager[Sandbox]], most_characters: int = 4000
+    open_sandbox: Callable[[], AbstractAsyncContextManager[Sandbox]]
 ) -> Callable[[str], Awaitable[str]]:
     """Each call has a sandbox of its own, so an episode goes on alike on any worker. A broken one raises."""
 
@@ -47,7 +47,7 @@ def python_tool(
             await sandbox.write(_SCRIPT, code)
             outcome = await sandbox.run([sys.executable, "-c", _RUNNER])
         printed = "\n".join(text.rstrip("\n") for text in (outcome.stdout, outcome.stderr) if text)
-        lines = [_shortened(printed.replace(f"{sandbox.folder}/", ""), most_characters)] if printed else []
+        lines = [printed.replace(f"{sandbox.folder}/", "")] if printed else []
         if outcome.limit:
             lines.append(f"[stopped at {sandbox.limits.describe(outcome.limit)}]")
         elif outcome.exit_code and not outcome.stderr:
@@ -55,11 +55,3 @@ def python_tool(
         return "\n".join(lines) or "[no output]"
 
     return python
-
-
-def _shortened(text: str, most: int) -> str:
-    """The middle goes, since a result or a traceback is at the end."""
-    half = most // 2
-    if len(text) <= most:
-        return text
-    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[len(text) - half :]}"

@@ -13,13 +13,13 @@ from typing import Any
 import msgspec
 from transformers.utils.chat_template_utils import get_json_schema
 
-from rollbook.consumers.agents.chat import Message, Tool
+from rollbook.consumers.agents.chat import Tool
 from rollbook.consumers.agents.driving import Course, StageError, Task, load
 from rollbook.consumers.agents.episode import Episode
 from rollbook.infra.sandbox import SandboxError
 from rollbook.infra.tasks import Strand, abandonable
 from rollbook.schemas.config.agent import AgentConfig
-from rollbook.schemas.errors import InputError, describe
+from rollbook.schemas.errors import InputError, describe, redacted
 
 Function = Callable[..., Any]
 _InThread = Callable[[Callable[[], Any]], Awaitable[Any]]
@@ -104,7 +104,7 @@ class ToolLoop:
                     result = await episode.once(call["id"], partial(self._use, self._functions[name], arguments))
                 else:
                     result = f"Error: there is no tool {name:.80}; there is {', '.join([*self._functions, *methods])}"
-                messages.append(_result(call, result, self._config.tool_characters))
+                messages.append({"role": "tool", "tool_call_id": call["id"], "name": name, "content": result})
 
     async def _use(
         self,
@@ -128,7 +128,7 @@ class ToolLoop:
                     f"{function.__name__} took more than {seconds:g} s, and may still be running"
                 ) from None
             text = f"Error: it took more than {seconds:g} s" if deadline.expired() else f"Error: {describe(error)}"
-        return text.encode(errors="replace").decode()
+        return _shortened(text, self._config.tool_characters).encode(errors="replace").decode()
 
     def _methods(self, kind: type) -> dict[str, Tool]:
         found = dict(inspect.getmembers(kind, inspect.isfunction))
@@ -151,22 +151,18 @@ async def _call(function: Function, arguments: dict[str, Any], in_thread: _InThr
     return await (call() if inspect.iscoroutinefunction(function) else in_thread(call))
 
 
-def _result(call: dict[str, Any], text: str, limit: int) -> Message:
-    if len(text) > limit:
-        text = (
-            f"{text[: limit // 2]}\n[{len(text) - limit} characters left out]\n{text[len(text) - limit + limit // 2 :]}"
-        )
-    return {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": text}
+def _shortened(text: str, most: int) -> str:
+    """The middle goes, since a result or a traceback is at the end."""
+    if (excess := len(text) - most) <= 0:
+        return text
+    return f"{text[: most // 2]}\n[{excess} characters left out]\n{text[most // 2 + excess :]}"
 
 
 def _public_state(environment: object) -> dict[str, Any]:
-    """Rewards run in other processes, so they get the attributes that JSON can hold."""
+    """Rewards run in other processes, so they get the attributes that JSON can hold. These are stored too."""
     state = {}
-    for name in dir(environment):
+    for name in (name for name in dir(environment) if not name.startswith("_")):
         with suppress(Exception):  # a property is the user's code
-            if (
-                not name.startswith("_")
-                and len(data := msgspec.json.encode(getattr(environment, name))) <= _STATE_BYTES
-            ):
-                state[name] = msgspec.json.decode(data)
+            if len(data := msgspec.json.encode(getattr(environment, name))) <= _STATE_BYTES:
+                state[name] = msgspec.json.decode(redacted(data.decode()))
     return state

@@ -6,7 +6,7 @@ from rollbook.consumers.agents.python_tool import python_tool
 from rollbook.infra.sandbox import SandboxError, open_sandbox
 from rollbook.schemas.config.sandbox import SandboxConfig
 
-python = python_tool(partial(open_sandbox, SandboxConfig(seconds=120, output_mb=1)), most_characters=200)
+python = python_tool(partial(open_sandbox, SandboxConfig(seconds=120, output_mb=1)))
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ python = python_tool(partial(open_sandbox, SandboxConfig(seconds=120, output_mb=
         ),
         (
             "print('x' * 2**21)",
-            f"{'x' * 100}\n[{2**20 - 200} characters left out]\n{'x' * 100}\n[stopped at the output limit of 1 MB]",
+            f"{'x' * 2**20}\n[stopped at the output limit of 1 MB]",
         ),
     ],
     ids=["value", "silence", "names", "exit", "traceback", "limit"],

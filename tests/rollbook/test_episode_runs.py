@@ -74,12 +74,14 @@ def train_example(folder, name, settings=(), environment=os.environ):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("real_model")
 def test_a_real_model_trains_through_the_calculator(tmp_path):
     train_example(tmp_path, "calculator")
 
 
 @pytest.mark.sglang
 @pytest.mark.timeout(900)
+@pytest.mark.xdist_group("real_model")
 async def test_a_real_model_trains_through_the_agent_on_sglang(tmp_path):
     with sglang.server(source.locate("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path) as launched:
         await sglang.until_ready(launched)

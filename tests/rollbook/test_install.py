@@ -35,6 +35,7 @@ def git_url(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.xdist_group("real_model")
 def test_the_demo_runs_beside_a_user_s_own_modules(tmp_path, source):
     environment, home = tmp_path / "environment", tmp_path / "home"
     run(*UV, "venv", "--python", sys.executable, environment)

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.xdist_group("real_model")
 def test_the_demo_learns_to_add(tmp_path):
     output = command(tmp_path, "demo")
     rewards = rollbook.open(tmp_path / "runs/demo").steps().collect()["reward"]
@@ -23,6 +24,7 @@ def test_the_demo_learns_to_add(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("real_model")
 def test_the_gsm8k_example_trains_two_steps(tmp_path):
     question = "Ada has {} jars of 12 beads. How many beads has she?"
     rows = [{"question": question.format(n), "answer": f"{n} * 12 = {12 * n}\n#### {12 * n}"} for n in range(2, 12)]

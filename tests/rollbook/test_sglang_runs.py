@@ -46,6 +46,7 @@ async def note_checksums(address, seen):
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.xdist_group("real_model")
 async def test_the_demo_learns_and_the_server_holds_the_trainer_s_weights_at_every_version(tmp_path):
     """The first three steps use the plugin's fallback, and the rest the plugin."""
     model, seen = source.locate("HuggingFaceTB/SmolLM2-135M-Instruct"), {}

@@ -10,7 +10,7 @@ from tests.support.episodes import Rig, call, contents, stages, tokenizer_for
 from tests.support.queues import fates, until
 
 TOOLS = '''
-import asyncio, pathlib, random, sqlite3, time
+import asyncio, os, pathlib, random, sqlite3, time
 
 def add(a: int, b: int) -> int:
     """Add.
@@ -39,6 +39,7 @@ async def crowd() -> int:
 class Counter:
     def reset(self, start, **row):
         self.total, self._db = start, sqlite3.connect(":memory:")
+        self.login = os.environ.get("GAME_API_KEY")
         return f" It is {start}."
 
     def step(self, by: int) -> int:
@@ -174,11 +175,13 @@ async def test_an_environment_is_restored_by_its_calls_or_else_its_restart_is_re
 
 
 @pytest.mark.parametrize(("reward", "expected"), [("none", 0.7), ("tools.py:by_state", 7.75)])
-async def test_an_environment_s_reward_is_added_to_those_that_see_its_state(rig, reward, expected):
+async def test_an_environment_s_reward_is_added_to_those_that_see_its_state(rig, reward, expected, monkeypatch):
+    monkeypatch.setenv("GAME_API_KEY", "hunter22")
     rig.engine.script, settings = COUNTING, {"reward.name": reward, "reward.conversational": True}
     [sample] = (await rig.run(settings, {"start": 4}, environment="tools.py:Counter")).samples
     assert sample.reward == pytest.approx(expected)
     assert json.loads(sample.details)["rewards"]["episode"] == 0.7
+    assert summary_of(sample.episode).state == {"login": "$GAME_API_KEY", "total": 7}
 
 
 @pytest.mark.parametrize(
