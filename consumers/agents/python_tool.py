@@ -29,9 +29,7 @@ run()
 """
 
 
-def python_tool(
-    open_sandbox: Callable[[], AbstractAsyncContextManager[Sandbox]]
-) -> Callable[[str], Awaitable[str]]:
+def python_tool(open_sandbox: Callable[[], AbstractAsyncContextManager[Sandbox]]) -> Callable[[str], Awaitable[str]]:
     """Each call has a sandbox of its own, so an episode goes on alike on any worker. A broken one raises."""
 
     async def python(code: str) -> str:

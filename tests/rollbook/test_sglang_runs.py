@@ -53,13 +53,14 @@ async def test_the_demo_learns_and_the_server_holds_the_trainer_s_weights_at_eve
     with sglang.server(model, tmp_path) as launched:
         await sglang.until_ready(launched)
         settings = {"engine.kind": "sglang", "sglang.urls": launched.address.url}
+        settings["train.learning_rate"] = 1e-5  # SGLang's draws differ between runs, and this steadies the plateau
         async with running(note_checksums(launched.address, seen)):
             for more in ({"sglang.in_place": "false", "train.steps": 3}, {}):
                 arguments, environment = sets(settings | more), os.environ | sglang.keys(launched)
                 await asyncio.to_thread(command, tmp_path, "demo", *arguments, environment=environment)
     run = rollbook.open(tmp_path / "runs/demo")
     steps, versions, follower = run.steps().collect(), run.published(), Follower(run.folder.store)
-    assert steps["reward"].tail(5).mean() >= max(0.6, steps["reward"].head(2).mean() + 0.25)
+    assert steps["reward"].tail(5).mean() >= max(0.6, steps["reward"][0] + 0.25)  # the only untrained step
     assert steps["mismatch"].max() < 1e-3
     assert_clean(run.folder.path, trained=run.config.train.groups * len(steps))
     for count, version in enumerate(versions[:-1], 1):  # the run ends as the last is published
