@@ -61,10 +61,10 @@ class Committer:
         if self._waiting:
             self._flush_soon()
 
-    async def durable(self) -> None:
+    async def durable(self, *, afresh: bool = False) -> None:
         """Wait until everything recorded so far is in the journal, and this is known to be its writer still."""
         self._check()
-        if time.monotonic() - self._confirmed > TRUST_SECONDS:
+        if afresh or time.monotonic() - self._confirmed > TRUST_SECONDS:
             self._flush_soon()
         if (last := self._last) and not last.is_set():
             if self._quick():

@@ -17,7 +17,7 @@ from rollbook.pipeline.roster import Roster
 from rollbook.pipeline.state import State, Task
 from rollbook.pipeline.status import summarise, with_reports
 from rollbook.schemas import events as e
-from rollbook.schemas.errors import InputError, UnavailableError
+from rollbook.schemas.errors import FencedError, InputError, UnavailableError
 from rollbook.schemas.records import (
     PARTIALS,
     Batch,
@@ -180,7 +180,7 @@ class Coordinator:
         return await asyncio.to_thread(history.page, history.acceptances(self._log, cursor.position), cursor, count)
 
     async def save_cursor(self, name: str, cursor: Cursor) -> None:
-        self._record(rules.save_cursor(self._state, name, cursor))
+        self._record(await self._until(lambda: rules.save_cursor(self._state, name, cursor), 0))
         await self._reply(None)
 
     async def join_trainer(self, trainer: str) -> None:
@@ -190,10 +190,10 @@ class Coordinator:
 
     async def batch(self, trainer: str, cursor: Cursor, wait: float = 0) -> Batch | None:
         ledger, step = self._state.ledger, cursor.count + 1
-        if cursor.count > ledger.step:
-            raise InputError(f"the trainer is at step {cursor.count}, but the journal ends at step {ledger.step}")
 
         def attempt() -> Batch | bool:
+            if cursor.count > ledger.step:
+                raise InputError(f"the trainer is at step {cursor.count}, but the journal ends at step {ledger.step}")
             rules.check_trainer(self._state, trainer)
             if step <= ledger.step:
                 return True
@@ -312,11 +312,16 @@ class Coordinator:
 
     async def _until(self, attempt: Callable[[], T], wait: float) -> T:
         """Call `attempt` after each change until it gives something, for at most `wait` seconds."""
-        result = attempt()
-        if not result and wait > 0:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(wait):
-                    while not result:
-                        await self._changed.wait()
-                        result = attempt()
+        try:
+            result = attempt()
+            if not result and wait > 0:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(wait):
+                        while not result:
+                            await self._changed.wait()
+                            result = attempt()
+        except (InputError, FencedError):
+            # A refusal ends its caller, so it must not rest on the state of a coordinator that has been replaced.
+            await self.committer.durable(afresh=True)
+            raise
         return result

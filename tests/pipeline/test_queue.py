@@ -12,8 +12,9 @@ from rollbook.infra.store import names
 from rollbook.pipeline import state
 from rollbook.pipeline.coordinator import coordinate
 from rollbook.pipeline.queue import Queue
-from rollbook.schemas.errors import FencedError, InputError
+from rollbook.schemas.errors import FencedError, InputError, UnavailableError
 from rollbook.schemas.records import Cursor, Policy, Prompt, Source
+from tests.support.fakes import MemoryLog
 from tests.support.queues import Clock, fates, lease, prompts, result, version
 from tests.support.runs import served
 
@@ -275,3 +276,21 @@ async def test_status_says_what_the_run_is_waiting_for(rig):
     starts = ["the trainer to publish", "prompts", "a rollout worker", "rollouts", "the trainer to take"]
     starts += ["the trainer to finish step 1", "nothing"]
     assert [text[: len(start)] for text, start in zip(seen, starts, strict=True)] == starts
+
+
+@pytest.mark.parametrize("call", ["publish", "batch", "submit", "save_cursor"])
+async def test_a_replaced_coordinator_refuses_nothing_on_the_strength_of_its_old_state(store, call):
+    log = MemoryLog()
+    arguments = {
+        "publish": ("t", version(0)),
+        "batch": ("t", Cursor()),
+        "submit": ("s", 1, prompts(1)),
+        "save_cursor": ("reader", Cursor(1)),
+    }[call]
+    async with coordinate(log, store, Policy()) as old, coordinate(log, store, Policy()) as new:
+        await new.join_trainer("t")
+        await new.submit("s", 0, prompts(1))
+        await new.complete([result(*await lease(new))])
+        with pytest.raises(UnavailableError, match="taken over"):
+            await getattr(old, call)(*arguments)
+        await getattr(new, call)(*arguments)

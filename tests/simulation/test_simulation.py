@@ -60,7 +60,7 @@ def test_a_commit_of_a_file_that_was_not_synced_is_caught(simulate, monkeypatch,
 
 
 def test_a_reply_that_does_not_wait_for_its_commit_is_caught(simulate, monkeypatch):
-    async def at_once(self):
+    async def at_once(self, **_):
         pass
 
     monkeypatch.setattr(Committer, "durable", at_once)
